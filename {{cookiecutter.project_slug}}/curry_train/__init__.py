@@ -1,0 +1,1 @@
+"""A training project that checks itself before its first optimizer step."""

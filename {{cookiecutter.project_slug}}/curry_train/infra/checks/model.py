@@ -1,0 +1,84 @@
+"""Layers that are set up in a way that cannot be meant."""
+
+import math
+from collections import Counter
+
+from ..findings import Findings, check, error, warning
+from ..probe import Probe
+from ..probe.trace import NORMS, Op
+
+
+def _pooled(op: Op) -> int:
+    """How many values a norm or softmax takes together."""
+    match op.name:
+        case "layer_norm" | "rms_norm":
+            return math.prod(op.args[1])
+        case "instance_norm":
+            return math.prod(op.shape[2:])
+        case "group_norm":
+            return math.prod(op.shape[1:]) // op.args[1]
+        case "softmax" | "log_softmax" | "normalize":
+            axis = op.argument(2 if op.name == "normalize" else 1, "dim")
+            return op.shape[axis] if isinstance(axis, int) and op.shape else 0
+    return 0
+
+
+@check(explained_by=["loss_over_one_class"])
+def degenerate_norm(probe: Probe) -> Findings:
+    """A norm or softmax runs over an axis of size 1, so its output is constant."""
+    for op in probe.trace.used:
+        if op.learned and _pooled(op) == 1:
+            message = f"{op.name} runs over an axis of size 1 in {list(op.shape)}, so its output is constant"
+            report = error if op.name in NORMS or not op.body else warning
+            yield report(f"{message} and passes no gradient", op.where, "normalize over another axis, or remove it")
+            return
+
+
+@check
+def norm_settings(probe: Probe, largest_eps: float = 0.02, largest_momentum: float = 0.75) -> Findings:
+    """A norm's eps is huge, or its running statistics never move or follow only the last batch."""
+    for op in probe.trace.used:
+        if op.name not in NORMS:
+            continue
+        eps, momentum = op.kwargs.get("eps") or 0, op.kwargs.get("momentum", 0.1)
+        running = op.name == "batch_norm" and op.args[1] is not None and probe.is_fresh(op)
+        if eps > largest_eps:
+            message, help = f"eps is {eps:g}, so it hardly normalizes", "the second positional argument is eps, not momentum"
+        elif running and op.kwargs["training"] and momentum == 0:
+            message, help = "momentum is 0, so its running statistics never move", "use the default, 0.1"
+        elif running and op.kwargs["training"] and momentum > largest_momentum and getattr(op.module, "momentum", 1):
+            message = f"momentum is {momentum:g}, so its running statistics follow only the last batch"
+            help = f"PyTorch counts it the other way round: use {1 - momentum:.3g}"
+        elif running and not op.kwargs["training"] and not op.args[1].any() and any(w.requires_grad for w in op.weights):
+            message, help = "runs in eval mode on running statistics that were never learned", "call train() on it"
+        else:
+            continue
+        yield warning(f"{op.name} {message}".replace(" eps", "'s eps").replace(" momentum", "'s momentum"), op.where, help)
+        return
+
+
+@check
+def dropout_rate(probe: Probe, largest: float = 0.75) -> Findings:
+    """Dropout drops nearly everything, or drops the logits."""
+    for op in probe.trace.used:
+        if "dropout" not in op.name or not op.kwargs.get("training") or not (rate := op.argument(1, "p", 0.5)):
+            continue
+        if rate > largest:
+            message = f"dropout zeroes {rate:.0%} of the values"
+            yield (error if rate == 1 else warning)(message, op.where, "p is the share dropped, not the share kept")
+            return
+        if any(term.direct and op in term.path and not term.heads[0].body for term in probe.terms if term.expects):
+            yield warning("dropout is applied to the output itself", op.where, "move it before the last layer")
+            return
+
+
+@check
+def repeated_layer(probe: Probe) -> Findings:
+    """One module stands several times in a container, as `[block] * n` makes it."""
+    for name, container in probe.model.named_modules():
+        slots = Counter(child for key, child in container._modules.items() if key.isdigit() and child is not None)
+        for child, count in slots.items():
+            if count > 1 and any(p.requires_grad and p not in probe.trained for p in child.parameters()):
+                message = f"the same {type(child).__name__} is repeated {count} times, so those layers share their weights"
+                yield warning(message, probe.trace.describe(child) or name, "build each one: [Block() for _ in range(n)]")
+                return

@@ -1,0 +1,106 @@
+"""Short training runs on a copy of the optimizer, so that the user's own never takes a step."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+LONGEST_WARMUP = 20_000
+
+
+def duplicate(optimizer: Optimizer, scheduler: Any = None) -> tuple[Optimizer, Any]:
+    """Copies that drive the same parameters. deepcopy alone would drop an optimizer's own attributes."""
+    twin = object.__new__(type(optimizer))
+    shared = {id(p): p for group in optimizer.param_groups for p in group["params"]} | {id(optimizer): twin}
+    for key, value in vars(optimizer).items():
+        if key != "step":  # a scheduler's wrapper, bound to the original
+            vars(twin)[key] = type(value)() if key.endswith("_hooks") else copy.deepcopy(value, shared)
+    return twin, copy.deepcopy(scheduler, shared)
+
+
+def rates_ahead(optimizer: Optimizer, scheduler: Any) -> list[list[float]]:
+    """Each group's learning rate, step by step, until it has stopped rising."""
+    optimizer, scheduler = duplicate(optimizer, scheduler)
+    rates = [[float(group.get("lr") or 0) for group in optimizer.param_groups]]
+    if isinstance(scheduler, ReduceLROnPlateau) or getattr(scheduler, "optimizer", None) is not optimizer:
+        return rates
+    for step in range(LONGEST_WARMUP):
+        try:
+            scheduler.step()
+        except (ValueError, TypeError):  # its schedule has ended, or it needs a metric or an epoch
+            break
+        rates.append([float(group["lr"]) for group in optimizer.param_groups])
+        if step >= 20 and any(rates[0] + rates[1] + rates[-1]) and sum(rates[-1]) <= sum(rates[-20]):
+            break
+    return rates
+
+
+def thin(tensor: Tensor) -> Tensor:
+    """A copy of at most some thousands of its values."""
+    flat = (tensor.detach().to_dense() if tensor.is_sparse else tensor.detach()).flatten()
+    return flat[:: len(flat) // 8192 | 1].clone()
+
+
+@dataclass
+class Trial:
+    losses: list[float] = field(default_factory=list)
+    start: dict[str, Tensor] = field(default_factory=dict)  # each parameter, thinned
+    update: dict[str, Tensor] = field(default_factory=dict)  # its change in the second step, when zero layers have woken
+    gradient: dict[str, Tensor] = field(default_factory=dict)  # its gradient in that step
+    starved: set[str] = field(default_factory=set)  # parameters whose gradient was exactly zero throughout
+    twins: set[str] = field(default_factory=set)  # weights whose units are all alike at the end
+
+
+def has_twin_units(weight: Tensor) -> bool:
+    return weight.ndim > 1 and len(weight) > 1 and weight[0].equal(weight[1]) and weight[0].equal(weight[-1])
+
+
+def fit(
+    parameters: dict[str, Tensor],
+    optimizer: Optimizer,
+    losses: Iterable[Callable[[], Tensor]],
+    done: Callable[[list[float]], bool],
+) -> Trial:
+    """Take one step for each of `losses`, until `done`."""
+    trial = Trial(start={name: thin(p) for name, p in parameters.items()})
+    unfed, second = dict(parameters), {}
+    for step, compute in enumerate(losses):
+
+        def closure(compute: Callable[[], Tensor] = compute, step: int = step) -> Any:
+            for p in parameters.values():
+                p.grad = None
+            torch.clear_autocast_cache()
+            loss = compute()
+            loss.backward()
+            if len(trial.losses) == step:  # L-BFGS calls this many times a step
+                trial.losses.append(float(loss.detach()))
+            return loss
+
+        if isinstance(optimizer, torch.optim.LBFGS):
+            optimizer.step(closure)
+        else:
+            closure()
+            if step and done(trial.losses):
+                break
+            optimizer.step()
+        for name, p in list(unfed.items()):
+            if p.grad is not None and (p.grad.is_sparse or p.grad.any()):
+                del unfed[name]
+        if step == 0:
+            second = {name: thin(p) for name, p in parameters.items()}
+        if step < 2:
+            before = second if step else trial.start
+            moved = {name: p for name, p in parameters.items() if p.grad is not None and not p.grad.is_sparse}
+            trial.update = {name: thin(p).float() - before[name].float() for name, p in moved.items()}
+            trial.gradient = {name: thin(p.grad) for name, p in moved.items() if p.grad is not None}
+        if not math.isfinite(trial.losses[-1]):
+            break
+    trial.starved = {name for name, p in unfed.items() if p.grad is not None}
+    trial.twins = {name for name, p in parameters.items() if has_twin_units(p)}
+    return trial

@@ -1,0 +1,37 @@
+"""Tells trained weights from random ones: training leaves a few strong directions in a matrix."""
+
+import math
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def matrices(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """Up to 16 of a module's weights that are large enough to judge."""
+    ready = [(name, p) for name, p in module.named_parameters(prefix) if not nn.parameter.is_lazy(p)]
+    large = [(name, p) for name, p in ready if p.ndim > 1 and min(len(p), p[0].numel()) >= 16 and p.is_floating_point()]
+    return dict(large[:: len(large) // 16 + 1])
+
+
+def _corner(weight: Tensor) -> Tensor:
+    w = weight.detach()[:256].flatten(1)[:, :256].float()
+    return (w - w.mean()) / w.std()
+
+
+def _structure(w: Tensor) -> float:
+    """The largest singular value, over the largest that a random matrix would have."""
+    direction = w[0]
+    for _ in range(10):
+        direction = F.normalize(w.T @ (w @ direction), dim=0)
+    return float((w @ direction).norm()) / sum(math.sqrt(side) for side in w.shape)
+
+
+def looks_random(weight: Tensor) -> bool:
+    w = _corner(weight)
+    return _structure(w) < 1.1 and bool(w.abs().max() < 1.82 or w.pow(4).mean() > 2.3)  # still uniform, or normal
+
+
+def looks_trained(weight: Tensor) -> bool:
+    """Structured, and with none of the repeated values that a deliberate pattern has."""
+    w = _corner(weight)
+    return _structure(w) > 1.25 and len(weight.detach()[:64].flatten(1)[:, :64].abs().unique()) > 0.7 * w[:64, :64].numel()
