@@ -31,7 +31,16 @@ from .probe import Probe, Step, make_step
 from .probe.sandbox import sandbox
 from .probe.summary import describe
 
-__all__ = ["PreflightError", "Probe", "Skip", "assert_init_loss_is_reasonable", "check", "error", "preflight", "warning"]
+__all__ = [
+    "PreflightError",
+    "Probe",
+    "Skip",
+    "assert_init_loss_is_reasonable",
+    "check",
+    "error",
+    "preflight",
+    "warning",
+]
 
 
 def _checks_in(*topics: ModuleType) -> list[Check]:
@@ -153,6 +162,8 @@ def _call(c: Check, probe: Probe, thresholds: Mapping[str, Any], result: Result)
     except Skip as reason:
         result.status, result.reason = "skipped", str(reason)
         return []
+    except UserError:  # unreadable data is no fault of the check
+        raise
     except Exception as crash:
         frame = traceback.extract_tb(crash.__traceback__)[-1]
         where = f"{frame.filename}:{frame.lineno}"

@@ -5,5 +5,5 @@ from collections.abc import Iterable
 
 def some(names: Iterable[object], most: int = 4) -> str:
     """A list for a message, cut short."""
-    names = list(dict.fromkeys(map(str, names)))
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    texts = list(dict.fromkeys(map(str, names)))
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")

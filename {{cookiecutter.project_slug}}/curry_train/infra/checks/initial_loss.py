@@ -116,7 +116,10 @@ def _why_high(probe: Probe, term: Term, measured: float, biased: float, expected
     if len(sizes) > 2 and sizes[-2] > 30 * sizes[0]:
         return f"{size}, as activations explode from rms {sizes[0]:.3g} to {sizes[-2]:.3g}", "use Kaiming, or init=auto"
     if biased - expected > 0.8 * (measured - expected):
-        return f"{size}, and alike for every example, so the bias is far from the prior", "start the head small, with its bias at the prior; init=auto does"
+        return (
+            f"{size}, and alike for every example, so the bias is far from the prior",
+            "start the head small, with its bias at the prior; init=auto does",
+        )
     return size, "scale the head's weights down (std 0.02 for a tied embedding), or use init=auto"
 
 
@@ -136,7 +139,7 @@ def no_prior_bias(probe: Probe, share_of_loss: float = 0.3, spread: float = 300.
         if term.kind == "values" and term.field and len(target) > 1:
             mean, std, start = float(target.mean()), float(target.std()), float(term.scores.detach().mean())
             reach = 1.0 if term.heads[0].incoming is None else max(1.0, rms(term.heads[0].incoming))
-            if term.reduced and (abs(mean - start) > max(std, 10) or std > spread * reach * max(1, _gain(term))):
+            if term.reduced and (abs(mean - start) > max(std, 10) or std > spread * reach * max(1, term.gain)):
                 message = f"the targets have mean {mean:.4g} and std {std:.4g}, but the output starts at {start:.2g}"
                 yield warning(message, where, f"standardize the targets, or {help}")
         elif term.reduced and all(term.op.kwargs.get(key) is None for key in ("weight", "pos_weight")):
@@ -148,15 +151,13 @@ def no_prior_bias(probe: Probe, share_of_loss: float = 0.3, spread: float = 300.
             else:
                 continue
             best, blank = _entropy(shares), math.log(term.classes)
-            if 0 < best < share_of_loss * blank and shares.max() > 0.8 and term.loss(term.average) > 0.8 * term.blank_loss:
+            if (
+                0 < best < share_of_loss * blank
+                and shares.max() > 0.8
+                and term.loss(term.average) > 0.8 * term.blank_loss
+            ):
                 message = f"the labels are imbalanced ({shares.max():.1%} in one class) and the head has no prior bias"
                 yield warning(f"{message}: it starts at {blank:.3g} where a constant scores {best:.3g}", where, help)
-
-
-def _gain(term: Term) -> float:
-    """How much the operations after the head scale its output."""
-    out = term.heads[0].out.detach()
-    return rms(term.given(out + 1) - term.given(out))
 
 
 @check(explained_by=[*CAUSES, "labels_shifted_twice"])

@@ -14,7 +14,7 @@ from . import some
 
 @check(explained_by=["data_not_finite"])
 def input_scale(probe: Probe, largest: float = 20.0, smallest: float = 0.02) -> Findings:
-    """The inputs are huge or tiny, and neither a norm nor the first layer makes up for it."""
+    """The inputs are huge or tiny, and no norm makes up for it."""
     for op in probe.trace.layers:
         given = [parent for parent in op.parents if parent.sources]
         if op.incoming is None or op.sample is None or len(given) != 1 or given[0].learned or probe.resumed:
@@ -25,10 +25,16 @@ def input_scale(probe: Probe, largest: float = 20.0, smallest: float = 0.02) -> 
         columns = op.incoming.square().mean(0).sqrt()
         help = "standardize the inputs once, with the training split's mean and std"
         normed = any(child.name == "batch_norm" for child in op.children)
-        if not normed and (rms(columns) > largest or columns.max() > 10 * largest) and rms(op.sample) > largest / 5:
+        if (
+            not normed
+            and (rms(columns) > largest or columns.max() > 10 * largest)
+            and (probe.is_fresh(op) or rms(op.sample) > largest)
+        ):
             if len(given[0].shape) == 2 and columns.max() > 10 * columns.median() and given[0].shape[1] == len(columns):
                 where += f", column {int(columns.argmax())}"
-            yield warning(f"the input scale is too large: rms {rms(columns):.3g}, with values up to {peak:.4g}", where, help)
+            yield warning(
+                f"the input scale is too large: rms {rms(columns):.3g}, with values up to {peak:.4g}", where, help
+            )
             return
         if not normed and 0 < peak < smallest and rms(op.sample - op.sample.mean(0)) < smallest:
             yield warning(f"the input scale is tiny: no value is above {peak:.2g}; was it divided twice?", where, help)
@@ -66,7 +72,9 @@ def validation_differs(probe: Probe, shift: float = 0.8) -> Findings:
             continue
         if found := _disagreement(train, val, shift if probe.val.complete else 2 * shift):
             help = "preprocess both splits alike, with the training split's statistics"
-            yield warning(f"the validation {'inputs' if name in probe.trace.inputs else 'targets'} have {found}", name, help)
+            yield warning(
+                f"the validation {'inputs' if name in probe.trace.inputs else 'targets'} have {found}", name, help
+            )
             return
 
 
@@ -86,7 +94,9 @@ def validation_overlap(probe: Probe, warn_above: float = 0.02, error_above: floa
     if shared < 3 or not (beyond_nature > warn_above or unlikely):
         return
     if len(probe.train.batches) == len(probe.val.batches) == 1 and probe.train.examples == probe.val.examples:
-        if any(not t.equal(probe.val.fields[0].get(name, t)) for name, t in probe.train.fields[0].items()) and shared == len(val):
+        if any(
+            not t.equal(probe.val.fields[0].get(name, t)) for name, t in probe.train.fields[0].items()
+        ) and shared == len(val):
             return  # one graph, split by masks
     message = f"{shared} of {len(val)} validation examples are also in the training data, so the splits overlap"
     help = "split before any oversampling or augmentation, and keep duplicates on one side"

@@ -39,7 +39,7 @@ def _table(probe: Probe, scan: Scan, term: Term) -> tuple[Tensor, Tensor, list[s
     if x.shape[1] > COLUMNS:
         x, names = F.adaptive_avg_pool1d(x, COLUMNS), ["a region of the input"] * COLUMNS
     else:
-        names = [f"{name}, column {i}" for name, values in inputs.items() for i in range(values[0].numel())]
+        names = [scan.place(name, i) for name, values in inputs.items() for i in range(values[0].numel())]
     classes = training.unique()
     if term.kind != "values" and len(classes) <= CLASSES:
         return _standard(x), labels[rows, None] == classes, names
@@ -55,7 +55,9 @@ def constant_target(probe: Probe) -> Findings:
         if len(values) >= 32 and bool((values == values[0]).all()):
             message = f"the target is the same, {values[0].item():g}, in {probe.train}: there is one class only"
             help = "check how the labels are read and cast" + ("" if probe.train.complete else ", and shuffle the data")
-            yield (error if probe.train.complete and len(probe.terms) == 1 else warning)(message, term.field or "", help)
+            yield (error if probe.train.complete and len(probe.terms) == 1 else warning)(
+                message, term.field or "", help
+            )
 
 
 @check(explained_by=["constant_target"])
@@ -101,7 +103,9 @@ def target_leak(probe: Probe, suspicious: float = 0.98) -> Findings:
         exact = bool(len(found)) and bool(explained[found].max() > 0.9999)
         others = explained[explained <= suspicious]
         if exact or (len(found) and len(others) > len(found) and (y.shape[1] > 1 or others.max() < 0.9)):
-            message = f"the target leaks into the features: {explained[found].max():.2%} of a column's variance is the label"
+            message = (
+                f"the target leaks into the features: {explained[found].max():.2%} of a column's variance is the label"
+            )
             where = some(names[i] for i in found.tolist())
             yield (error if exact else warning)(message, where, "drop it, with anything else computed from the target")
 
@@ -114,7 +118,9 @@ def _signal(probe: Probe, scan: Scan, term: Term) -> bool | None:
         return None
     x, y = table[0], _standard(table[1])
     chance = max((x.T @ y[torch.randperm(len(y))]).abs().max() for _ in range(6))
-    if (x.T @ y).abs().max() > 1.4 * chance or (x.T @ y).square().sum() > 3 * (x.T @ y.roll(len(y) // 2, 0)).square().sum():
+    if (x.T @ y).abs().max() > 1.4 * chance or (x.T @ y).square().sum() > 3 * (
+        x.T @ y.roll(len(y) // 2, 0)
+    ).square().sum():
         return True
     neighbours = torch.cdist(x, x).fill_diagonal_(torch.inf).topk(5, largest=False).indices
     agreement = (y * y[neighbours].mean(1)).sum(1)
@@ -133,7 +139,9 @@ def labels_unrelated(probe: Probe) -> Findings:
         x = table[0][:, :256]
         structured = (x.T @ x).fill_diagonal_(0).square().sum() > 3 * x.shape[1] ** 2 / len(x)
         if (probe.val_data is not None and _signal(probe, probe.val, term)) or (structured and len(x) >= 400):
-            message = f"the labels look unrelated to the inputs: {len(x):,} examples show no more signal than shuffled ones"
+            message = (
+                f"the labels look unrelated to the inputs: {len(x):,} examples show no more signal than shuffled ones"
+            )
             yield warning(message, term.field, "shuffle, sort and filter the inputs and their labels together")
 
 
@@ -160,4 +168,6 @@ def validation_labels(probe: Probe, unseen: float = 0.05) -> Findings:
         opposed = (F.cosine_similarity(ours, theirs, dim=0) < 0.2) & clear[0] & clear[1]
         lost = clear[0].all() and ours.square().mean() > 20 / len(val) and _signal(probe, probe.val, term) is False
         if opposed.sum() >= min(2, len(opposed)) or lost:
-            yield warning("the validation labels do not match their inputs as the training labels do", term.origin or "", help)
+            yield warning(
+                "the validation labels do not match their inputs as the training labels do", term.origin or "", help
+            )

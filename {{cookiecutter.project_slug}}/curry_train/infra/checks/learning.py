@@ -21,13 +21,17 @@ def learning_rate_zero(probe: Probe) -> Findings:
     if probe.resumed:
         raise Skip("the model is part-way through training")
     peaks = [max(rates[1:] or rates) for rates in zip(*probe.rates)]
-    groups = [i for i, group in enumerate(probe.optimizer.param_groups) if peaks[i] <= 0 and group.get("lr") is not None]
+    groups = [
+        i for i, group in enumerate(probe.optimizer.param_groups) if peaks[i] <= 0 and group.get("lr") is not None
+    ]
     if groups := [i for i in groups if any(p.requires_grad for p in probe.optimizer.param_groups[i]["params"])]:
         message = f"the learning rate never rises above zero in {len(probe.rates):,} steps of the schedule"
         report = error if max(peaks) <= 0 else warning
         yield report(message, f"parameter group {some(groups)}", "check the rate, and the scheduler's number of steps")
     elif 0 < sum(probe.rates[:11][-1]) < 1e-8 * sum(peaks) and sum(probe.rates[-1]) < sum(probe.rates[10]):
-        message = f"the learning rate falls from {max(peaks):g} to {max(probe.rates[10]):.1e} in 10 steps of the schedule"
+        message = (
+            f"the learning rate falls from {max(peaks):g} to {max(probe.rates[10]):.1e} in 10 steps of the schedule"
+        )
         yield warning(message, type(probe.scheduler).__name__, "decay it more slowly")
 
 
@@ -39,7 +43,9 @@ def low_precision(probe: Probe, lost: float = 0.5) -> Findings:
         eps = group.get("eps")
         if isinstance(eps, float) and any(p.dtype == torch.float16 and p.requires_grad for p in group["params"]):
             if torch.tensor(eps).half() == 0 and not group.get("fused"):
-                yield error(f"the optimizer's eps, {eps:g}, is zero in float16, so it divides by zero", "optimizer", help)
+                yield error(
+                    f"the optimizer's eps, {eps:g}, is zero in float16, so it divides by zero", "optimizer", help
+                )
                 return
     half = [name for name, p in probe.parameters.items() if p.dtype in HALF]
     trial = probe.trial if half else None
@@ -59,8 +65,14 @@ def weight_decay(probe: Probe, largest_share: float = 0.005) -> Findings:
             yield warning(message, "optimizer", help)
             return
     trial = probe.trial
-    weights = [name for name in trial.update if probe.parameters[name].ndim > 1 and trial.gradient[name].count_nonzero() > len(trial.gradient[name]) / 2]
-    inward = [name for name in weights if F.cosine_similarity(trial.update[name], -trial.start[name].float(), dim=0) > 0.6]
+    weights = [
+        name
+        for name in trial.update
+        if probe.parameters[name].ndim > 1 and trial.gradient[name].count_nonzero() > len(trial.gradient[name]) / 2
+    ]
+    inward = [
+        name for name in weights if F.cosine_similarity(trial.update[name], -trial.start[name].float(), dim=0) > 0.6
+    ]
     if len(inward) > len(weights) / 2 and sum(len(trial.start[name]) for name in inward) > 100:
         message = f"weight decay or a regularization penalty outweighs the data: {len(inward)} of {len(weights)} weights only shrink"
         yield warning(message, some(inward), help)
@@ -89,17 +101,27 @@ def learning_rate_diverges(probe: Probe, growth: float = 10.0) -> Findings:
             yield (error if certain else warning)(f"{message} in {len(losses)} steps", "optimizer", "lower it tenfold")
 
 
-@check(explained_by=[*SCALE, *SILENCERS, "learning_rate_zero", "low_precision", "learning_rate_diverges", "zero_gradient"])
+@check(
+    explained_by=[*SCALE, *SILENCERS, "learning_rate_zero", "low_precision", "learning_rate_diverges", "zero_gradient"]
+)
 def update_size(probe: Probe, smallest: float = 1e-6, largest: float = 1e3) -> Findings:
     """A step changes the weights by too little or too much, relative to their size."""
     peak, trial = max(map(max, probe.rates)), probe.trial
-    sizes = {name: size for name in trial.update if probe.parameters[name].ndim > 1 and (size := rms(trial.start[name])) > 1e-4}
+    sizes = {
+        name: size
+        for name in trial.update
+        if probe.parameters[name].ndim > 1 and (size := rms(trial.start[name])) > 1e-4
+    }
     ratios = {name: rms(trial.update[name]) / size for name, size in sizes.items()}
     if not ratios or probe.resumed:
         return
     name = max(ratios, key=lambda name: ratios[name])
     if not smallest <= ratios[name] <= largest:
-        verdict, help = ("too low", "raise it; a LambdaLR multiplies the base rate") if ratios[name] < smallest else ("too high", "lower it")
+        verdict, help = (
+            ("too low", "raise it; a LambdaLR multiplies the base rate")
+            if ratios[name] < smallest
+            else ("too high", "lower it")
+        )
         message = f"the learning rate, {peak:g}, is {verdict}: the largest update is {ratios[name]:.1e} of its weight"
         yield warning(message, name, help)
 

@@ -23,7 +23,9 @@ def _dataset(data: Any) -> Any:
 
 def _values(item: Any) -> Tensor:
     parts = fields(torch.utils.data.default_convert(item)).values()
-    return torch.cat([torch.empty(0), *(t.detach().flatten().float().nan_to_num().cpu() for t in parts if not t.is_sparse)])
+    return torch.cat(
+        [torch.empty(0), *(t.detach().flatten().float().nan_to_num().cpu() for t in parts if not t.is_sparse)]
+    )
 
 
 @check
@@ -31,10 +33,14 @@ def one_shot_data(probe: Probe) -> Findings:
     """The data wraps a running iterator, so it cannot be read twice."""
     for scan in probe.scans:
         if scan.one_shot:
-            message = f"the {scan.name} data wraps a one-shot iterator, so preflight consumed {len(scan.batches)} batches"
+            message = (
+                f"the {scan.name} data wraps a one-shot iterator, so preflight consumed {len(scan.batches)} batches"
+            )
             yield warning(message, type(scan.data).__name__, "create the iterator inside __iter__")
         elif not scan.batches:
-            yield error(f"the {scan.name} data yields no batches", type(scan.data).__name__, "check its size and drop_last")
+            yield error(
+                f"the {scan.name} data yields no batches", type(scan.data).__name__, "check its size and drop_last"
+            )
 
 
 @check
@@ -90,7 +96,9 @@ def data_changes(probe: Probe) -> Findings:
             pairs = [(dataset[i], dataset[i]) for i in range(min(8, len(dataset)))]
             pairs = [pair for pair in pairs if isinstance(pair[0], tuple) and len(_values(pair[0][-1])) == 1]
             if sum(_values(a[:-1]).equal(_values(b[:-1])) and bool(a[-1] != b[-1]) for a, b in pairs) > 1:
-                yield warning("the same input gets a different, random label between reads", where, "fix each label once")
+                yield warning(
+                    "the same input gets a different, random label between reads", where, "fix each label once"
+                )
 
 
 def _keeps_drifting(dataset: Any, last: Tensor, direction: Tensor) -> bool:
@@ -107,7 +115,13 @@ def validation_random(probe: Probe) -> Findings:
         changed = any(not _values(dataset[i]).equal(_values(dataset[i])) for i in range(min(8, len(dataset))))
     else:
         changed = False
-    if not changed and scan.complete and scan.batches and not scan.one_shot and not getattr(scan.data, "num_workers", 0):
+    if (
+        not changed
+        and scan.complete
+        and scan.batches
+        and not scan.one_shot
+        and not getattr(scan.data, "num_workers", 0)
+    ):
         again, names = next(read(scan.data), None), list(scan.fields[0])
         if again is not None and all(scan.column(name) is not None for name in names):
             keys = set(fingerprints(fields(again), names, size(again)))

@@ -134,7 +134,9 @@ def target_outside_domain(probe: Probe) -> Findings:
     """Targets are not what the loss expects: outside 0..1, not a distribution, or swapped with the scores."""
     for op in probe.trace.tail:
         if op.name in SIGNED and (signs := op.args[SIGNED[op.name]]).min() == 0:
-            message = f"{op.name} needs targets of 1 or -1, but {(signs == 0).float().mean():.0%} are 0 and teach nothing"
+            message = (
+                f"{op.name} needs targets of 1 or -1, but {(signs == 0).float().mean():.0%} are 0 and teach nothing"
+            )
             yield warning(message, op.where, "pass 2 * target - 1")
     for term in probe.terms:
         if term.kind == "values" or not term.expects or term.labelled:
@@ -153,7 +155,9 @@ def target_outside_domain(probe: Probe) -> Findings:
                 message = f"{term.name} needs targets within 0 to 1, but they run from {low:.4g} to {high:.4g}"
                 yield error(message, term.origin or term.op.where, "map the targets to 0..1, or to probabilities")
         elif term.kind == "classes" and ((total := target.sum(term.axis).float().mean()) - 1).abs() > 0.1:
-            if term.reduced and not any(_sums_to_one(target, dim) for dim in range(1, target.ndim) if term.op.name == "kl_div"):
+            if term.reduced and not any(
+                _sums_to_one(target, dim) for dim in range(1, target.ndim) if term.op.name == "kl_div"
+            ):
                 message = f"{term.name} needs a distribution over axis {term.axis}, but the targets sum to {total:.3g}"
                 help = "put the classes on that axis; for several labels an example, use a binary loss"
                 yield warning(message, term.origin or term.op.where, help)
@@ -165,7 +169,7 @@ def output_range(probe: Probe, unreachable: float = 0.05) -> Findings:
     for term in probe.terms:
         low, high = _reach(term)
         op, help = _culprit(term), "remove the activation after the last layer"
-        if term.expects == "logits" and -1.01 < low and math.isfinite(high) and high > low:
+        if term.expects == "logits" and low > -1.01 and math.isfinite(high) and high > low:
             limit = "be negative" if low >= 0 and high > 10 else f"leave the range {low:.2g} to {high:.3g}"
             yield warning(f"the logits cannot {limit}: they pass through a {op.name} activation", op.where, help)
         elif term.expects == "probabilities" and (low > 0.1 or high < 0.9):
@@ -185,23 +189,35 @@ def loss_layout(probe: Probe) -> Findings:
     """A reshape scrambles the class axis, or pairs scores with other examples' labels."""
     for term in probe.terms:
         between = [op for op in term.path if not op.layer]
-        if not term.direct or not term.expects or any(op.name not in LAYOUT | {"log_softmax", "getitem"} for op in between):
+        if (
+            not term.direct
+            or not term.expects
+            or any(op.name not in LAYOUT | {"log_softmax", "getitem"} for op in between)
+        ):
             continue
         head = term.heads[0]
         if term.kind == "classes" and head.shape[head.axis] == term.classes and (between or len(head.shape) > 2):
             first = term.given(head.fill(F.one_hot(torch.tensor(1), term.classes))) if term.classes > 1 else term.scores
             if (term.rows(first).argmax(1) == 1).float().mean() < 0.9:
-                message = f"the head's class axis in {list(head.shape)} is not axis {term.axis} of what {term.name} gets"
-                yield error(message, term.op.where, "move the class axis with permute or transpose, not view or reshape")
+                message = (
+                    f"the head's class axis in {list(head.shape)} is not axis {term.axis} of what {term.name} gets"
+                )
+                yield error(
+                    message, term.op.where, "move the class axis with permute or transpose, not view or reshape"
+                )
                 continue
         labels = probe.trace.fields[term.field] if term.field else None
         if labels is None or labels.ndim != 2 or len(head.shape) != 3 or head.axis != -1 or not term.labelled:
             continue
         if head.shape[:2] == labels.shape[::-1] != labels.shape and all(op.name in LAYOUT for op in between):
             order = torch.arange(labels.numel(), device=labels.device).view_as(labels) % 251  # exact in any float
-            placed = probe.trace.replay([(labels, order), (head.out, order.T[..., None].to(head.out).expand(head.shape))])
+            placed = probe.trace.replay(
+                [(labels, order), (head.out, order.T[..., None].to(head.out).expand(head.shape))]
+            )
             if not term.rows(placed(term.scores))[:, 0].long().equal(placed(term.target).flatten()):
-                message = f"scores {list(head.shape)} and labels {list(labels.shape)} are flattened in different axis order"
+                message = (
+                    f"scores {list(head.shape)} and labels {list(labels.shape)} are flattened in different axis order"
+                )
                 yield error(f"{message}, so they do not align", term.op.where, "transpose one before flattening")
 
 
@@ -224,8 +240,8 @@ def loss_sign(probe: Probe) -> Findings:
             raised = probe.trace.replay([(term.op.out, term.op.out.detach() * 1.1 + 0.01)])(result)
             wrong = bool(raised < probe.trace.replay([(term.op.out, term.op.out.detach())])(result))
         else:
-            hot = _hot(term)
-            wrong = bool(F.cosine_similarity(*((t - t.mean()).flatten().float() for t in (term.pull, hot)), dim=0) > 0.5)
+            pull, hot = (t.flatten().float() - t.float().mean() for t in (term.pull, _hot(term)))
+            wrong = bool(F.cosine_similarity(pull, hot, dim=0) > 0.5)
         if wrong:
             name = term.op.name if term.expects else "the error"
             certain = len(probe.terms) == 1 and probe.loss < 0
@@ -262,7 +278,9 @@ def ignored_class(probe: Probe) -> Findings:
         if not term.labelled or not term.expects or not term.field or probe.trace.fields[term.field].ndim > 1:
             continue
         weight, labels = term.op.kwargs.get("weight"), probe.train.values(term.field)
-        hidden = [term.op.kwargs.get("ignore_index", -100)] + ([] if weight is None else (weight == 0).nonzero().flatten().tolist())
+        hidden = [term.op.kwargs.get("ignore_index", -100)] + (
+            [] if weight is None else (weight == 0).nonzero().flatten().tolist()
+        )
         lost = labels[torch.isin(labels, torch.tensor(hidden)) & (labels >= 0) & (labels < term.classes)]
         if len(lost):
             message = f"{term.name} ignores class {some(lost.unique().tolist())}: {len(lost) / len(labels):.0%} of the examples"

@@ -43,17 +43,24 @@ def norm_settings(probe: Probe, largest_eps: float = 0.02, largest_momentum: flo
         eps, momentum = op.kwargs.get("eps") or 0, op.kwargs.get("momentum", 0.1)
         running = op.name == "batch_norm" and op.args[1] is not None and probe.is_fresh(op)
         if eps > largest_eps:
-            message, help = f"eps is {eps:g}, so it hardly normalizes", "the second positional argument is eps, not momentum"
+            message, help = (
+                f"eps is {eps:g}, so it hardly normalizes",
+                "the second positional argument is eps, not momentum",
+            )
         elif running and op.kwargs["training"] and momentum == 0:
             message, help = "momentum is 0, so its running statistics never move", "use the default, 0.1"
         elif running and op.kwargs["training"] and momentum > largest_momentum and getattr(op.module, "momentum", 1):
             message = f"momentum is {momentum:g}, so its running statistics follow only the last batch"
             help = f"PyTorch counts it the other way round: use {1 - momentum:.3g}"
-        elif running and not op.kwargs["training"] and not op.args[1].any() and any(w.requires_grad for w in op.weights):
+        elif (
+            running and not op.kwargs["training"] and not op.args[1].any() and any(w.requires_grad for w in op.weights)
+        ):
             message, help = "runs in eval mode on running statistics that were never learned", "call train() on it"
         else:
             continue
-        yield warning(f"{op.name} {message}".replace(" eps", "'s eps").replace(" momentum", "'s momentum"), op.where, help)
+        yield warning(
+            f"{op.name} {message}".replace(" eps", "'s eps").replace(" momentum", "'s momentum"), op.where, help
+        )
         return
 
 
@@ -79,6 +86,10 @@ def repeated_layer(probe: Probe) -> Findings:
         slots = Counter(child for key, child in container._modules.items() if key.isdigit() and child is not None)
         for child, count in slots.items():
             if count > 1 and any(p.requires_grad and p not in probe.trained for p in child.parameters()):
-                message = f"the same {type(child).__name__} is repeated {count} times, so those layers share their weights"
-                yield warning(message, probe.trace.describe(child) or name, "build each one: [Block() for _ in range(n)]")
+                message = (
+                    f"the same {type(child).__name__} is repeated {count} times, so those layers share their weights"
+                )
+                yield warning(
+                    message, probe.trace.describe(child) or name, "build each one: [Block() for _ in range(n)]"
+                )
                 return

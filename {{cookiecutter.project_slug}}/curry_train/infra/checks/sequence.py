@@ -52,7 +52,9 @@ def _align(term: Term) -> Alignment | None:
             for shift in (1, 0, 2, -1) if term.labelled else (1,):
                 at = torch.arange(max(0, -shift), min(len(y), len(x) - shift))
                 wanted, seen = y[at][counted[at]], x[at + shift][counted[at]]
-                changing = (wanted != wanted.mode().values) if len(wanted) else wanted.bool()  # padding matches any shift
+                changing = (
+                    (wanted != wanted.mode().values) if len(wanted) else wanted.bool()
+                )  # padding matches any shift
                 if changing.sum() >= 6 and (wanted == seen)[changing].float().mean() > (0.75 if shift == 1 else 0.97):
                     found.append(Alignment(term, given, source, axis, shift))
     return min(found, key=lambda alignment: alignment.shift != 1, default=None)
@@ -80,14 +82,18 @@ def labels_shifted_twice(probe: Probe) -> Findings:
     shifts = _shifts(probe)
     if 1 not in shifts and 2 in shifts:
         message = "the labels are shifted twice: each position is scored on the token two places ahead"
-        yield error(message, shifts[2].term.op.where, "shift in the data or in the loss; transformers models shift inside")
+        yield error(
+            message, shifts[2].term.op.where, "shift in the data or in the loss; transformers models shift inside"
+        )
 
 
 def _look_ahead(probe: Probe, found: Alignment) -> str:
     """Change the input's later positions, and name the first place where an earlier prediction feels it."""
     batch = probe.few(4) if found.axis else probe.batch
     field, time = fields(batch)[found.source], found.given.shape[found.axis]
-    axes = [axis for axis in (found.axis, *range(field.ndim)) if axis < field.ndim and 0 <= field.shape[axis] - time <= 2]
+    axes = [
+        axis for axis in (found.axis, *range(field.ndim)) if axis < field.ndim and 0 <= field.shape[axis] - time <= 2
+    ]
     if not axes:
         raise Skip("the sequence is laid out anew inside the step")
     counted = found.by_time(found.term.counted).nonzero()[:, 0] if found.term.labelled else torch.arange(time)
@@ -147,5 +153,7 @@ def padding_in_loss(probe: Probe, share: float = 0.1) -> Findings:
         part = float((counted == filler).float().mean())
         runs = int((filled[:, 0] | filled[:, -1]).sum())
         if part > share and at_ends > 0.95 * filled.sum() and at_ends > 2 * runs > 2 and len(counted.unique()) > 2:
-            message = f"{part:.0%} of the labels that the loss counts are padding: id {int(filler)} fills the sequences' ends"
+            message = (
+                f"{part:.0%} of the labels that the loss counts are padding: id {int(filler)} fills the sequences' ends"
+            )
             yield warning(message, term.op.where, f"pass ignore_index={int(filler)}, or set those labels to -100")

@@ -20,10 +20,13 @@ def _fresh_layers(probe: Probe) -> list[Op]:
 def exploding_signal(probe: Probe, growth: float = 1e3) -> Findings:
     """Activations or gradients grow by orders of magnitude with depth."""
     layers, help = _fresh_layers(probe), "use init=auto or Kaiming, or add residual connections and norms"
-    sizes = [rms(op.sample) for op in layers if op.sample is not None]
-    if sizes and max(sizes) > growth * min(max(sizes[0], 0.1), 1):
-        worst = layers[sizes.index(max(sizes))]
-        yield warning(f"activations explode: their rms grows from {sizes[0]:.3g} to {max(sizes):.3g}", worst.where, help)
+    sizes = {op: rms(op.sample) for op in layers if op.sample is not None and op.body}
+    wanted = max([1.0, *(rms(t.target.nan_to_num()) for t in probe.terms if t.kind == "values" and t.supervised)])
+    first, largest = next(iter(sizes.values()), 1.0), max(sizes, key=lambda op: sizes[op], default=None)
+    if largest and sizes[largest] > growth * min(max(first, 0.1), 1) * math.sqrt(wanted):
+        yield warning(
+            f"activations explode: their rms grows from {first:.3g} to {sizes[largest]:.3g}", largest.where, help
+        )
         return
     pulls = [(probe.gradients.get(w, 0) * float(w.detach().float().norm()), op) for op in layers for w in op.weights]
     pull, worst = max(pulls, key=lambda pair: pair[0], default=(0, None))
@@ -39,7 +42,9 @@ def dead_units(probe: Probe, share: float = 0.7) -> Findings:
         if op.sample is None or len(op.sample) < 16 or op.sample.shape[1] < 8 or not probe.is_fresh(op):
             continue
         if (dead := dead_share(op)) > share and op not in dict(_vanished(probe, 3e-2)):
-            message = f"{dead:.0%} of the {op.sample.shape[1]} units are dead: off for all {len(op.sample)} rows sampled"
+            message = (
+                f"{dead:.0%} of the {op.sample.shape[1]} units are dead: off for all {len(op.sample)} rows sampled"
+            )
             yield warning(message, op.where, "start the biases at zero and centre the inputs; init=auto does")
             return
 
@@ -57,7 +62,9 @@ def _vanished(probe: Probe, floor: float) -> list[tuple[Op, float]]:
 def vanishing_signal(probe: Probe, floor: float = 1e-4) -> Findings:
     """The differences between examples fade with depth, and the gradients with them."""
     if faint := _vanished(probe, floor):
-        message = f"the signal vanishes: it shrinks {1 / min(s for _, s in faint):.0e} times on its way through the layers"
+        message = (
+            f"the signal vanishes: it shrinks {1 / min(s for _, s in faint):.0e} times on its way through the layers"
+        )
         help = "use init=auto or Kaiming, prefer ReLU to sigmoid, or add residual connections and norms"
         yield warning(f"{message}, so the output hardly depends on the input", faint[0][0].where, help)
 
@@ -66,7 +73,11 @@ def vanishing_signal(probe: Probe, floor: float = 1e-4) -> Findings:
 def saturated_units(probe: Probe, share: float = 0.6) -> Findings:
     """Most outputs of a hidden tanh or sigmoid sit at its limits."""
     for op in probe.trace.used:
-        feeding = [parent for parent in op.ancestors(lambda o: not o.layer) if parent.layer][:1] if op.name in ("tanh", "sigmoid") else []
+        feeding = (
+            [parent for parent in op.ancestors(lambda o: not o.layer) if parent.layer][:1]
+            if op.name in ("tanh", "sigmoid")
+            else []
+        )
         if op.sample is None or not op.body or not feeding or not probe.is_fresh(feeding[0]):
             continue
         if op.children and all(child.name in ("mul", "add", "radd") for child in op.children):
@@ -107,4 +118,6 @@ def zero_gradient(probe: Probe) -> Findings:
         zero = [name for name in zero if not norms.get(probe.parameters[name])]
     if zero:
         help = "look for a product of two zero factors, a mask of zeros, or a round, sign or clamp after them"
-        yield warning(f"the gradient of {len(zero)} weights is exactly zero, and stays so in training", some(zero), help)
+        yield warning(
+            f"the gradient of {len(zero)} weights is exactly zero, and stays so in training", some(zero), help
+        )

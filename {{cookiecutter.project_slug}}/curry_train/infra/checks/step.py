@@ -37,7 +37,9 @@ def _extreme_runs(probe: Probe) -> list[Trace]:
                 values = scan.values(name)
                 odd = values[((values < 0) | (values >= found[1])) & (values != op.kwargs.get("ignore_index", -100))]
                 if len(odd) and not (first == odd[0]).any():
-                    at = next(i for i, batch in enumerate(scan.fields) if name in batch and (batch[name] == odd[0]).any())
+                    at = next(
+                        i for i, batch in enumerate(scan.fields) if name in batch and (batch[name] == odd[0]).any()
+                    )
                     runs.append(probe.run(scan.batches[at]))
     return runs
 
@@ -61,7 +63,9 @@ def step_raises(probe: Probe) -> Findings:
     if trace.failed is None:
         frames = traceback.extract_tb(trace.failure.__traceback__)
         frame = next((f for f in reversed(frames) if not f.filename.startswith(LIBRARIES)), frames[-1])
-        place = [trace.describe(module) for module in trace.stack[-1:]] + [f"{Path(frame.filename).name}:{frame.lineno}"]
+        place = [trace.describe(module) for module in trace.stack[-1:]] + [
+            f"{Path(frame.filename).name}:{frame.lineno}"
+        ]
         shapes = some(f"{name} {_show(t)}" for name, t in trace.fields.items())
         yield error(f"the step raised {reason} (given {shapes})", ", ".join(place), "fit the step to these batches")
         return
@@ -114,7 +118,9 @@ def data_not_finite(probe: Probe) -> Findings:
                 run = probe.run(scan.batches[index])
                 if run.failure or not _finite(run.result) or not math.isfinite(sum(probe.gradient_norms(run).values())):
                     row, *column = hole.nonzero()[0].tolist() or [0]
-                    place = f"example {sum(scan.sizes[:index]) + row} as read" + (f", column {column}" if column else "")
+                    place = f"example {sum(scan.sizes[:index]) + row} as read" + (
+                        f", column {column}" if column else ""
+                    )
                     count = sum(int(hole.sum()) for _, hole in holes)
                     message = f"the {scan.name} data is not finite: {count} NaN or infinite in {scan}"
                     yield error(message, f"{name}, {place}", "fill in or drop them; check any division by a zero std")
@@ -135,7 +141,9 @@ def every_label_ignored(probe: Probe) -> Findings:
             yield error(message, term.op.where, "mask only the padding or prompt, and truncate after the answer")
 
 
-@check(stage=1, explained_by=["parameters_not_finite", "data_not_finite", "every_label_ignored", "target_outside_domain"])
+@check(
+    stage=1, explained_by=["parameters_not_finite", "data_not_finite", "every_label_ignored", "target_outside_domain"]
+)
 def loss_not_finite(probe: Probe) -> Findings:
     """An output or the loss is NaN or infinite. Names the operation where that starts."""
     if _finite(probe.trace.result):
@@ -155,7 +163,9 @@ def gradient_not_finite(probe: Probe) -> Findings:
     """The backward pass raises, or gives NaN or infinity from a finite loss."""
     if probe.backward_failure:
         reason = str(probe.backward_failure).partition(" Hint:")[0]
-        yield error(f"the backward pass raised: {reason}", "the step", "avoid in-place changes to tensors that it needs")
+        yield error(
+            f"the backward pass raised: {reason}", "the step", "avoid in-place changes to tensors that it needs"
+        )
         return
     if not (bad := [name for name, p in probe.parameters.items() if not math.isfinite(probe.gradients.get(p, 0))]):
         return

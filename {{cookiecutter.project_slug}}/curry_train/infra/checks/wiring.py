@@ -28,7 +28,9 @@ def differ(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool(a.numel()) and bool((a - b).abs().max() > tolerance * a.abs().max())
 
 
-def first_difference(one: Callable[[Watch], Any], other: Callable[[Watch], Any], part: Callable[[Op], Tensor | None]) -> Op | None:
+def first_difference(
+    one: Callable[[Watch], Any], other: Callable[[Watch], Any], part: Callable[[Op], Tensor | None]
+) -> Op | None:
     """The first operation where a part of the output differs between two runs."""
     seen: list[list[tuple[Op, Tensor]]] = []
 
@@ -76,7 +78,9 @@ class Call:
 
 def _pairs(op: Op, count: int) -> bool:
     """Whether this is a table of similarities between the examples."""
-    return op.shape == (count, count) and any(o.name in ("matmul", "mm", "einsum") and not o.layer for o in op.ancestors(lambda o: not o.layer))
+    return op.shape == (count, count) and any(
+        o.name in ("matmul", "mm", "einsum") and not o.layer for o in op.ancestors(lambda o: not o.layer)
+    )
 
 
 @measurement
@@ -95,6 +99,10 @@ def _baseline(probe: Probe) -> tuple[Call, Trace]:
         return call, call.run()
 
 
+def _swap(old: Tensor, new: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda tensor: new if tensor is old else tensor
+
+
 def _changes(probe: Probe, change: Callable[[Tensor], Tensor]) -> bool:
     """Whether this change of the inputs changes any output. Fresh norms can hide it in eval mode, so try both."""
     call, base = _baseline(probe)
@@ -111,8 +119,14 @@ def _changes(probe: Probe, change: Callable[[Tensor], Tensor]) -> bool:
 def eval_mode_ignored(probe: Probe) -> Findings:
     """Dropout or batch statistics stay on in eval mode."""
     call, base = _baseline(probe)
-    draws = [op for op in base.used if "dropout" in op.name or op.name.startswith("bernoulli") or op.kwargs.get("dropout_p")]
-    draws += [op for op in base.used if op.name in ("rand", "rand_like") and any(c.name in ("gt", "lt", "ge", "le") for c in op.children)]
+    draws = [
+        op for op in base.used if "dropout" in op.name or op.name.startswith("bernoulli") or op.kwargs.get("dropout_p")
+    ]
+    draws += [
+        op
+        for op in base.used
+        if op.name in ("rand", "rand_like") and any(c.name in ("gt", "lt", "ge", "le") for c in op.children)
+    ]
     draws += [op for op in base.used if op.name == "scaled_dot_product_attention" and op.argument(4, "dropout_p")]
     for op in base.used:
         if op.name == "batch_norm" and op.kwargs["training"] and op.args[1] is not None:
@@ -121,7 +135,9 @@ def eval_mode_ignored(probe: Probe) -> Findings:
             return
     if any(op.kwargs.get("training", True) for op in draws):
         with probe.inference():
-            first = first_difference(lambda w: call.run(watch=w), lambda w: call.run(watch=w, seed=1), lambda op: op.out)
+            first = first_difference(
+                lambda w: call.run(watch=w), lambda w: call.run(watch=w, seed=1), lambda op: op.out
+            )
         if first and not any(op.name.startswith(("randn", "normal", "randint")) for op in first.ancestors()):
             message = f"dropout stays on in eval mode, so the output of {first.name} is random"
             yield warning(message, first.where, "pass training=self.training, or use nn.Dropout")
@@ -132,7 +148,9 @@ def examples_mix(probe: Probe) -> Findings:
     """One example's output depends on other examples in the batch, in eval mode."""
     call, base = _baseline(probe)
     count, given = call.count, fields(call.arguments).values()
-    if count < 2 or any(t.ndim and len(t) not in (1, count) and not t.is_floating_point() and t.shape[0] != t.shape[-1] for t in given):
+    if count < 2 or any(
+        t.ndim and len(t) not in (1, count) and not t.is_floating_point() and t.shape[0] != t.shape[-1] for t in given
+    ):
         raise Skip("the batch is not a stack of several examples")
     if any(t.is_sparse or t.shape == (count, count) for t in (*given, *probe.model.buffers())) and count > 7:
         raise Skip("the examples are nodes of one graph")
@@ -171,7 +189,17 @@ def examples_mix(probe: Probe) -> Findings:
     yield (error if certain and stacked else warning)(message, where, help)
 
 
-@check(explained_by=[*BROKEN, "examples_mix", "dead_units", "vanishing_signal", "symmetric_units", "init_loss", "saturated_units"])
+@check(
+    explained_by=[
+        *BROKEN,
+        "examples_mix",
+        "dead_units",
+        "vanishing_signal",
+        "symmetric_units",
+        "init_loss",
+        "saturated_units",
+    ]
+)
 def ignored_input(probe: Probe) -> Findings:
     """The output does not depend on an input, or on the later half of one; or a padding mask goes unused."""
     call, base = _baseline(probe)
@@ -182,9 +210,9 @@ def ignored_input(probe: Probe) -> Findings:
         name = f"argument {names[id(given)][3:].strip('[]')} of {base.describe(call.module)}"
         half = given.shape[1] // 2 if given.ndim > 1 else 0
         late = torch.cat([given[:, :half], other[:, half:]], 1) if half else other
-        if not late.equal(given) and _changes(probe, lambda t, a=given, b=late: b if t is a else t):  # type: ignore[misc]
+        if not late.equal(given) and _changes(probe, _swap(given, late)):
             continue
-        if not _changes(probe, lambda t, a=given, b=other: b if t is a else t):  # type: ignore[misc]
+        if not _changes(probe, _swap(given, other)):
             yield warning("the model ignores this input: the output does not depend on it", name, "use it in forward()")
         elif half > 1 and len(call.inputs) == 1 and not late.equal(given):
             message = f"the model ignores the input's later half: the output does not depend on positions {half} and up"
@@ -192,7 +220,14 @@ def ignored_input(probe: Probe) -> Findings:
     tokens = probe.terms and all(term.target.numel() > size(probe.batch) for term in probe.terms)
     for name, mask in probe.trace.fields.items():
         used = (maker := probe.trace.maker(mask)) and maker.children
-        if "mask" in name.lower() and mask.ndim == 2 and not used and not tokens and not mask.all() and len(mask.unique()) == 2:
+        if (
+            "mask" in name.lower()
+            and mask.ndim == 2
+            and not used
+            and not tokens
+            and not mask.all()
+            and len(mask.unique()) == 2
+        ):
             yield warning("the batch has a padding mask that the step ignores", name, "pass it to the model")
 
 
@@ -211,7 +246,7 @@ def no_nonlinearity(probe: Probe) -> Findings:
         return
     a, b = (3 * torch.randn_like(given) for _ in range(2))
     with probe.inference():
-        at_a, at_b, between = (call.run(lambda t, x=x: x if t is given else t).heads[0].out.float() for x in (a, b, (a + b) / 2))  # type: ignore[misc]
+        at_a, at_b, between = (call.run(_swap(given, x)).heads[0].out.float() for x in (a, b, (a + b) / 2))
     if (at_a + at_b - 2 * between).norm() < 1e-4 * (at_a - at_b).norm():
         message = f"the model has no non-linearity: its {len(hidden) + 1} stacked layers compute one linear function"
         yield warning(message, hidden[-1].where, "put an activation between them; LeakyReLU(True) has a slope of 1")

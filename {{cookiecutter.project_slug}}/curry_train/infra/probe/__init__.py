@@ -39,6 +39,15 @@ def make_step(loss_fn: Callable[[Any, Any], Tensor] | None, step: Step | None) -
     return supervised
 
 
+def declared(model: nn.Module, pretrained: bool | Iterable[str]) -> dict[str, nn.Module]:
+    """The submodules that the user says are trained."""
+    modules = dict(model.named_modules())
+    names = [""] if pretrained is True else [pretrained] if isinstance(pretrained, str) else list(pretrained or ())
+    for name in set(names) - set(modules):
+        raise unknown("pretrained submodule", name, modules)
+    return {name: modules[name] for name in names}
+
+
 def measurement(measure: Callable[..., T]) -> Callable[..., T]:
     """Make a function of the probe run once, however many checks call it."""
 
@@ -91,11 +100,7 @@ class Probe:
         if not self.train.batches:
             raise ValueError("the training data yields no batches")
         self.batch = self.on_device(self.train.batches[0])
-        modules = dict(self.model.named_modules())
-        names = [""] if pretrained is True else [pretrained] if isinstance(pretrained, str) else list(pretrained or ())
-        for name in set(names) - set(modules):
-            raise unknown("pretrained submodule", name, modules)
-        self.declared = {name: modules[name] for name in names}
+        self.declared = declared(self.model, pretrained)
         self.trained = {p for module in self.declared.values() for p in module.parameters()}
         self.trained |= {p for p in self.model.parameters() if resumed or getattr(p, "loaded", False)}
         if not self.model.training:  # otherwise keep the user's mix, such as frozen norms in eval mode
@@ -157,7 +162,9 @@ class Probe:
             raise Skip("the loss is not tied to the graph")
         with gradients_kept(tensors := {*graph_leaves(trace.result), *self.parameters.values()}):
             trace.result.backward()
-            found = {t: t.grad.coalesce().values() if t.grad.is_sparse else t.grad for t in tensors if t.grad is not None}
+            found = {
+                t: t.grad.coalesce().values() if t.grad.is_sparse else t.grad for t in tensors if t.grad is not None
+            }
             return {t: float(torch.linalg.vector_norm(g if g.is_complex() else g.float())) for t, g in found.items()}
 
     @cached_property
@@ -208,8 +215,7 @@ class Probe:
 
     @cached_property
     def costly(self) -> bool:
-        sizes = [(math.prod(op.shape) / op.shape[op.axis], op.weights) for op in self.trace.layers if op.shape[-1]]
-        return sum(rows * w.numel() for rows, weights in sizes for w in weights) > COSTLY
+        return self.trace.work > COSTLY
 
     @measurement
     def few(self, count: int) -> Any:

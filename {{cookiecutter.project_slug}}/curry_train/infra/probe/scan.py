@@ -90,6 +90,15 @@ class Scan:
         parts = [batch[name].flatten() for batch in self.fields if name in batch]
         return torch.cat(parts).cpu() if parts else torch.empty(0)
 
+    def place(self, name: str, column: int) -> str:
+        """A column of a field, by its name if the data set has `feature_names`."""
+        names = getattr(getattr(self.data, "dataset", None), "feature_names", ())
+        return (
+            f"column {names[column]!r}"
+            if self.fields[0][name].shape[1:] == (len(names),)
+            else f"{name}, column {column}"
+        )
+
     def fingerprints(self, names: list[str]) -> list[int]:
         """A hash of each example's values in these fields."""
         return [key for batch, count in zip(self.fields, self.sizes) for key in fingerprints(batch, names, count)]

@@ -118,7 +118,11 @@ class Term:
 
     @cached_property
     def own_loss(self) -> float:
-        return float(self.op.out.detach()) if self.reduced and self.op.name != "kl_div" else self.loss(self.scores.detach())
+        return (
+            float(self.op.out.detach())
+            if self.reduced and self.op.name != "kl_div"
+            else self.loss(self.scores.detach())
+        )
 
     @property
     def average(self) -> Tensor:
@@ -133,6 +137,12 @@ class Term:
     def given(self, head_output: Tensor) -> Tensor:
         """The scores that would follow from another output of the head."""
         return self.trace.replay([(self.heads[0].out, head_output)])(self.scores)
+
+    @property
+    def gain(self) -> float:
+        """How much the operations after the head scale its output."""
+        zero = torch.zeros_like(self.heads[0].out)
+        return float((self.given(zero + 1) - self.given(zero)).abs().mean())
 
     @torch.no_grad()
     def loss(self, scores: Tensor) -> float:
@@ -165,7 +175,10 @@ def _by_hand(trace: Trace, head: Op) -> Term | None:
         if after.intersection(op.parents):
             after.add(op)
     size, units = head.out.numel(), head.shape[head.axis]
-    if any(op.name in PAIRWISE or op.name.endswith(("_loss", "grad", "multinomial")) or math.prod(op.shape) > size for op in after - {head}):
+    if any(
+        op.name in PAIRWISE or op.name.endswith(("_loss", "grad", "multinomial")) or math.prod(op.shape) > size
+        for op in after - {head}
+    ):
         return None
     met = {name for op in after for parent in op.parents if not parent.learned for name in parent.sources}
     candidates = [trace.fields[name] for name in met]

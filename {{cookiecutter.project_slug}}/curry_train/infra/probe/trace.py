@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -223,7 +224,13 @@ class Trace(TorchFunctionMode):
         if output.requires_grad:
             output.register_hook(lambda g: setattr(op, "gradient", g if g is None else as_rows(g, op.axis)))
         given = next((t for t in tensors_in(op.args) if (maker := self.maker(t)) and maker.sources), None)
-        if op.layer and given is not None and given.is_floating_point() and given.ndim > 1 and given.layout == torch.strided:
+        if (
+            op.layer
+            and given is not None
+            and given.is_floating_point()
+            and given.ndim > 1
+            and given.layout == torch.strided
+        ):
             flat = given.detach()[:64].flatten(1)
             op.incoming = flat[:, :: flat.shape[1] // 1024 | 1].to(torch.float32, copy=True)
 
@@ -263,6 +270,12 @@ class Trace(TorchFunctionMode):
     def inputs(self) -> list[str]:
         """The batch fields that reach a layer."""
         return [name for name in self.fields if any(name in op.sources for op in self.layers)]
+
+    @property
+    def work(self) -> float:
+        """Roughly the multiplications in its layers."""
+        dense = [op for op in self.layers if op.name not in LOOKUPS and op.shape and op.shape[op.axis]]
+        return sum(math.prod(op.shape) / op.shape[op.axis] * w.numel() for op in dense for w in op.weights)
 
     def replay(self, changes: Iterable[tuple[Tensor, Tensor]]) -> Callable[[Tensor], Tensor]:
         """Recompute the tail with some of its tensors replaced. Returns the map from old tensors to new."""

@@ -51,7 +51,9 @@ def thin(tensor: Tensor) -> Tensor:
 class Trial:
     losses: list[float] = field(default_factory=list)
     start: dict[str, Tensor] = field(default_factory=dict)  # each parameter, thinned
-    update: dict[str, Tensor] = field(default_factory=dict)  # its change in the second step, when zero layers have woken
+    update: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # its change in the second step, when zero layers have woken
     gradient: dict[str, Tensor] = field(default_factory=dict)  # its gradient in that step
     starved: set[str] = field(default_factory=set)  # parameters whose gradient was exactly zero throughout
     twins: set[str] = field(default_factory=set)  # weights whose units are all alike at the end

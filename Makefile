@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := "$(BIN)/pip" install --quiet -c constraints.txt
+PROJECT := {{cookiecutter.project_slug}}
+IN_PLACE := PYTHONPATH="$(CURDIR)/$(PROJECT)" "$(BIN)/python"
+
+.PHONY: demo test bench faults docs
+
+demo: .venv/base
+	rm -rf build/demo/curry_train/curry_train
+	"$(BIN)/cookiecutter" . --no-input --overwrite-if-exists --output-dir build/demo
+	cd build/demo/curry_train && "$(BIN)/python" -m curry_train.train
+
+test: .venv/test
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	cd "$(PROJECT)" && "$(BIN)/mypy" --cache-dir "$(CURDIR)/.mypy_cache"
+	"$(BIN)/mypy" --disallow-untyped-defs hooks
+	"$(BIN)/pytest" -n 2 --dist worksteal
+
+bench: .venv/bench
+	$(IN_PLACE) benchmarks/speed.py $(if $(TEXT),--text "$(TEXT)")
+
+faults: .venv/test
+	KILLS=50 "$(BIN)/pytest" -s tests/test_faults.py -k random_kills
+
+docs: .venv/base
+	$(IN_PLACE) docs/list_checks.py > docs/checks.md
+
+# The project's dependencies, but not the project: tests must import the copy that they mean to.
+.venv/base: constraints.txt $(PROJECT)/constraints.txt $(PROJECT)/pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) cookiecutter "./$(PROJECT)[dev,slurm]"
+	"$(BIN)/pip" uninstall --quiet --yes curry_train
+	touch $@
+
+.venv/test: .venv/base
+	$(PIP) build cruft hypothesis peft pytest-xdist scikit-learn timm transformers
+	touch $@
+
+.venv/bench: .venv/test
+	$(PIP) lightning lsuv torchtest2
+	touch $@

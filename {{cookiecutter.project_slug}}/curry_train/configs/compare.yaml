@@ -1,0 +1,6 @@
+defaults:
+  - train
+  - _self_
+
+strategies: [default, xavier, kaiming, auto]
+seeds: 3

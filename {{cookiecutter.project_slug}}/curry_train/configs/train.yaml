@@ -1,0 +1,61 @@
+# Override any key on the command line: trainer.max_steps=500 optimizer.lr=3e-4
+defaults:
+  - _self_
+  - task: digits # also sets `model`
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+run_dir: null # default: a new folder under runs/
+resume: null # latest, a run folder or a checkpoint
+finetune: null # a run folder, checkpoint or state dict to take the weights from
+fresh: [] # with finetune: the submodules that start anew, such as [head]
+pretrained: false # true, or the submodules that the model loads itself
+
+init: # `init=xavier` is short for init.strategy=xavier; further keys are the strategy's options, such as init.gain=2
+  strategy: auto # lsuv, xavier, kaiming, lecun, orthogonal, default, zeros, ...
+  prior_bias: true
+  residual: null # zero, tiny or depth
+  rules: [] # such as [{match: input, strategy: uniform, bound: 0.05}]
+
+preflight:
+  enabled: true
+  only: false # stop after the report
+  ignore: []
+  thresholds: {} # such as preflight.thresholds.init_loss.error_above=3
+
+optimizer: # further keys go to its constructor
+  _target_: torch.optim.AdamW
+  lr: 1e-3
+  weight_decay: 0.01 # of matrices only
+
+trainer:
+  max_steps: 2000
+  batch_size: 64 # examples in one optimizer step, over all processes and accumulated parts
+  accumulate: 1 # split each process's share into this many parts, to save memory
+  warmup_steps: 50 # at most a tenth of max_steps
+  decay: cosine # linear or none
+  clip: 1.0 # the largest gradient norm, or null
+  monitor: val/loss # picks the best checkpoint
+  patience: null # stop after this many validations without a better one
+  log_every: 20
+  validate_every: 200
+  watch_every: 500 # histograms and layer statistics, to W&B
+  checkpoint_every: 500
+  keep_checkpoints: 3
+  workers: 0
+  device: auto # cuda, mps or cpu
+  precision: fp32 # bf16 or fp16
+  compile: false
+  strategy: ddp # or fsdp; applies under torchrun
+  unused_parameters: false # true if, under ddp, some parameters sit out some steps
+
+wandb:
+  mode: ${oc.env:WANDB_MODE,offline} # online or disabled
+  project: curry_train
+  entity: null
+
+hydra: # the run folder is ours to make, so that every rank agrees on it
+  run: { dir: . }
+  output_subdir: null

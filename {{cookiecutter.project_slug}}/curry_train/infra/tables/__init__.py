@@ -1,0 +1,1 @@
+"""Tables as people save them. `files` finds the cells, and `columns` says what they mean."""
