@@ -3,10 +3,12 @@
 import hashlib
 import random
 import tempfile
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,7 @@ from curry_train.infra.spreadsheet import to_csv
 from curry_train.infra.task import Task
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
+HELD_OUT = ("val", "valid", "validation", "test")
 MOST_IMAGES = 5_000_000
 
 
@@ -71,6 +74,8 @@ def load(path: Path, size: int, augment: bool = False, flip: bool = False) -> Te
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # 16 bits, which convert() would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode == "F" and np.asarray(image).max() <= 1:  # which it would make black
+            image = image.point(lambda value: value * 255)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("RGB")
@@ -102,10 +107,33 @@ def visible(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir")))
 
 
-def images_in(path: Path) -> list[Path]:
-    if path.is_dir():
-        return [image for inner in visible(path) for image in images_in(inner)]
-    return [path] if path.suffix.lower() in SUFFIXES else []
+def files_in(path: Path) -> list[Path]:
+    return [file for inner in visible(path) for file in files_in(inner)] if path.is_dir() else [path]
+
+
+def images_among(files: list[Path]) -> list[Path]:
+    if others := [file for file in files if file.suffix.lower() not in SUFFIXES]:
+        print(f"left out: {len(others):,} files with no known image suffix, such as {others[0]}")
+    return [file for file in files if file.suffix.lower() in SUFFIXES]
+
+
+def layout(root: Path) -> list[Path]:
+    """The folder that holds the training classes, and then the one for validation, if there is one."""
+    folders = {folder.name.lower(): folder for folder in visible(root) if folder.is_dir()}
+    nested = {name for name, folder in folders.items() if any(inner.is_dir() for inner in visible(folder))}
+    if "train" not in nested:  # with images directly in it, train/ is a class, like bus/
+        return [root]
+    return [folders["train"], *[folders[name] for name in HELD_OUT if name in nested][:1]]
+
+
+def labelled(folder: Path) -> dict[Path, str]:
+    """Each image, with the name of its class."""
+    names = {path: path.relative_to(folder).parts for path in images_among(files_in(folder))}
+    if loose := [path for path, parts in names.items() if len(parts) == 1]:
+        print(f"left out: {len(loose):,} images in no class folder, such as {loose[0]}")
+    if len(loose) == len(names):
+        raise UserError(f"{folder} has no class folder with images in it")
+    return {path: unicodedata.normalize("NFC", parts[0]) for path, parts in names.items() if len(parts) > 1}
 
 
 def first_copies(paths: list[Path]) -> np.ndarray:
@@ -130,36 +158,38 @@ class Images(Task):
         root = Path(self.path) if self.path else draw_shapes(RUNS / "shapes")
         if not root.is_dir():
             raise UserError(f"there is no folder at {root}")
-        folders = {folder.name.lower(): folder for folder in visible(root) if folder.is_dir()}
-        held_out = next((folders[name] for name in ("val", "valid", "validation", "test") if name in folders), None)
-        parts = [folders["train"], held_out] if "train" in folders and held_out else [root]
-        found = [
-            (p, f.name, part is held_out) for part in parts for f in visible(part) if f.is_dir() for p in images_in(f)
-        ]
-        classes = sorted({name for _, name, _ in found})
-        if len(classes) < 2 or len(found) > MOST_IMAGES:
-            raise UserError(
-                f"{root} needs two or more class folders, with {MOST_IMAGES:,} images at most; it has {classes}"
-            )
-        known = {name: index for index, name in enumerate(self.facts.setdefault("target", classes))}
-        if new := set(classes) - set(known):
-            raise UserError(f"the earlier run has no class {min(new)!r}; start a new head with fresh=[head]")
-        paths, labels = [path for path, _, _ in found], np.array([known[name] for _, name, _ in found])
+        parts = [labelled(folder) for folder in layout(root)]
+        if len(trained := set(parts[0].values())) < 2:
+            raise UserError(f"{root} needs a folder of images for each of two or more classes; it has {list(trained)}")
+        if untrained := set(parts[-1].values()) - trained:
+            raise UserError(f"the class {min(untrained)!r} has validation images, but none to train on")
+        found = {path: name for part in parts for path, name in part.items()}
+        paths, labels = list(found), self._number(list(found.values()))
+        if len(paths) > MOST_IMAGES:
+            raise UserError(f"{root} is above the limit of {MOST_IMAGES:,} images")
         for path in paths:
             with opened(path):  # reads only the header
                 pass
         copies = first_copies(paths)
-        val = np.array([held for _, _, held in found]) if parts[1:] else split(labels, copies, self.fold, self.folds)
+        val = np.arange(len(paths)) >= len(parts[0]) if parts[1:] else split(labels, copies, self.fold, self.folds)
+
         listing = repr([(path.relative_to(root).as_posix(), path.stat().st_size) for path in paths])
-        self.facts |= {"sizes": {"outputs": len(known)}, "fingerprint": hashlib.sha256(listing.encode()).hexdigest()}
-        print(f"{root.name}: {len(classes)} classes, {(~val).sum():,} images to train on and {val.sum():,} to validate")
-        leaked = tuple(paths[i] for i in np.flatnonzero(val & np.isin(copies, copies[~val])))
-        train = Files([paths[i] for i in np.flatnonzero(~val)], labels[~val].tolist(), self.size, True, self.flip)
-        return train, Files([paths[i] for i in np.flatnonzero(val)], labels[val].tolist(), self.size, leaked=leaked)
+        classes = len(self.facts["target"])
+        self.facts |= {"sizes": {"outputs": classes}, "fingerprint": hashlib.sha256(listing.encode()).hexdigest()}
+        print(f"{root.name}: {classes} classes, {(~val).sum():,} images to train on and {val.sum():,} to validate")
+        leaked = tuple(compress(paths, val & np.isin(copies, copies[~val])))
+        train = Files(list(compress(paths, ~val)), labels[~val].tolist(), self.size, augment=True, flip=self.flip)
+        return train, Files(list(compress(paths, val)), labels[val].tolist(), self.size, leaked=leaked)
+
+    def _number(self, names: list[str]) -> np.ndarray:
+        known = {name: index for index, name in enumerate(self.facts.setdefault("target", sorted(set(names))))}
+        if new := set(names) - set(known):
+            raise UserError(f"the earlier run has no class {min(new)!r}; start a new head with fresh=[head]")
+        return np.array([known[name] for name in names])
 
     def predict(self, model: nn.Module, input: Path) -> str:
         """The input is one image, or a folder of them."""
-        if not (paths := images_in(input)):
+        if not (paths := images_among(files_in(input))):
             raise UserError(f"there is no image at {input}")
         rows = [["prediction", "confidence", "file"]]
         for start in range(0, len(paths), 64):
@@ -189,10 +219,8 @@ def draw_shapes(root: Path) -> Path:
         (draft / name).mkdir()
         for index in range(150):
             dark, light = (tuple(dice.randrange(low, low + 100) for _ in range(3)) for low in (0, 156))
-            image, circle = (
-                Image.new("RGB", (48, 48), dark),
-                (dice.uniform(20, 28), dice.uniform(20, 28), dice.uniform(12, 18)),
-            )
+            image = Image.new("RGB", (48, 48), dark)
+            circle = (dice.uniform(20, 28), dice.uniform(20, 28), dice.uniform(12, 18))
             ImageDraw.Draw(image).regular_polygon(circle, corners, dice.uniform(0, 360), light)
             image.save(draft / name / f"{index}.png")
     with suppress(OSError):  # another rank got there first

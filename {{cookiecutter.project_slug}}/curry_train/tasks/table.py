@@ -1,10 +1,12 @@
 """A table of numbers, categories and dates: task=table task.path=FILE task.target=COLUMN"""
 
 import hashlib
+import math
+import re
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -13,71 +15,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from curry_train.infra.batches import device_of
-from curry_train.infra.data import Batched, split
+from curry_train.infra.data import split
 from curry_train.infra.errors import UserError
 from curry_train.infra.spreadsheet import to_csv
-from curry_train.infra.tables.columns import Parser, categories
+from curry_train.infra.tables.columns import Parser, categories, kind_of
+from curry_train.infra.tables.features import Rows, measure
 from curry_train.infra.tables.files import column_named, key, read_table
 from curry_train.infra.task import Task
 
 SAMPLE = Path(__file__).with_name("table_sample.csv")  # made-up subscriptions
-MOST_CATEGORIES = 256  # in one column; rarer ones count as unseen
 MOST_CLASSES = 20  # whole numbers with more values than this are a quantity
-CYCLES = (365.2425, 7.0, 1.0)  # days
+COUNTER = re.compile(r"(id|index|idx|number|\b(no|nr)\.?|#)$|^(row|column \d|unnamed)")
 
 
 class MLP(nn.Sequential):
     def __init__(self, inputs: int, outputs: int, width: int = 128, dropout: float = 0.1) -> None:
         super().__init__(*(m for n in (inputs, width) for m in (nn.Linear(n, width), nn.ReLU(), nn.Dropout(dropout))))
         self.head = nn.Linear(width, outputs)
-
-
-class Rows(Batched):
-    """Keeps each category as one number, and spreads it into indicators only for a batch."""
-
-    def __init__(self, numbers: Tensor, slots: Tensor, target: Tensor, feature_names: list[str]) -> None:
-        self.numbers, self.slots, self.target, self.feature_names = numbers, slots, target, feature_names
-
-    def __len__(self) -> int:
-        return len(self.target)
-
-    def __getitems__(self, indices: Any) -> tuple[Tensor, Tensor]:
-        indices, width = torch.as_tensor(indices), len(self.feature_names)
-        features = F.pad(self.numbers[indices], (0, width + 1 - self.numbers.shape[1]))
-        features.scatter_(1, self.slots[indices].long(), 1.0)  # an unseen category goes to the spare last slot
-        return features[:, :width], self.target[indices]
-
-
-def measure(column: pl.Series, kind: str) -> dict[str, Any]:
-    """A column's statistics, from training rows."""
-    if kind == "category":
-        counts = column.fill_null("").alias("value").value_counts().sort("count", "value", descending=[True, False])
-        return {"kind": kind, "values": counts.filter(pl.col("count") > 1)["value"][:MOST_CATEGORIES].to_list()}
-    values = column.drop_nulls().to_numpy() if column.count() else np.zeros(1)
-    facts = {"kind": kind, "mean": float(values.mean()), "std": float(values.std()) or 1.0, "gaps": column.has_nulls()}
-    return facts | {
-        "cycles": [c for c in CYCLES if kind == "date" and np.ptp(values) > 2 * c and np.ptp(values % c) > 0]
-    }
-
-
-def encode(columns: dict[str, pl.Series], facts: dict[str, dict[str, Any]]) -> tuple[Tensor, Tensor, list[str]]:
-    """Standardized numbers, the feature that each category switches on, and every feature's name."""
-    numbers, slots, names = [], [], []
-    for name, fact in facts.items():
-        if fact["kind"] != "category":
-            values = columns[name].to_numpy()
-            parts = [(values - fact["mean"]) / fact["std"], *([np.isnan(values)] if fact["gaps"] else [])]
-            parts += [wave(values * 2 * np.pi / cycle) for cycle in fact["cycles"] for wave in (np.sin, np.cos)]
-            numbers += [np.nan_to_num(part.astype(np.float32)) for part in parts]
-            names += [name] * len(parts)
-    width = len(names) + sum(len(fact.get("values", ())) for fact in facts.values())
-    for name, fact in facts.items():
-        if fact["kind"] == "category":
-            places = {value: place for place, value in enumerate(fact["values"], len(names))}
-            slots.append(columns[name].fill_null("").replace_strict(places, default=width, return_dtype=pl.Int32))
-            names += [name] * len(places)
-    empty = np.empty((len(next(iter(columns.values()))), 0), np.float32)
-    return *(torch.from_numpy(np.stack(part, 1) if part else empty) for part in (numbers, slots)), names  # type: ignore[return-value]
 
 
 @dataclass
@@ -94,113 +48,95 @@ class Table(Task):
     folds: int = 5
 
     def read(self) -> tuple[Rows, Rows]:
+        inputs, kinds, labels, spelled = self._parse()
+        val = split(strata(labels), first_copies(inputs), self.fold, self.folds)
+        if "columns" not in self.facts:  # by name, so that their order in the file does not matter
+            names = sorted(kinds, key=key)
+            self.facts["columns"] = {name: measure(inputs[name].filter(~val), kinds[name]) for name in names}
+        y = self._classes(labels, spelled) if labels.dtype == pl.String else self._quantity(labels, val)
+        rows = Rows(inputs, self.facts["columns"], y)
+        if not rows.feature_names:
+            raise UserError("no value of any column repeats in training, so there is nothing to learn from")
+        digest = hashlib.sha256()
+        for tensor in (rows.numbers, rows.slots, y):
+            digest.update(tensor.numpy().ravel().data)
+        sizes = {"inputs": len(rows.feature_names), "outputs": len(self.facts["target"].get("labels", [0]))}
+        self.facts |= {"sizes": sizes, "fingerprint": digest.hexdigest()}
+        return rows.only(~val), rows.only(val)
+
+    def _parse(self) -> tuple[pl.DataFrame, dict[str, str], pl.Series, pl.Series]:
+        """For the rows that have a target: the inputs, their kinds, the labels, and how the file spells those."""
         if self.path and not self.target:
             raise UserError("name the column to predict: task.target=COLUMN")
         path, target = Path(self.path or SAMPLE), self.target or "churned"
         frame = read_table(path, [target], self.encoding)
-        if any(
-            key(cell) in ("total", "totals", "sum", "grand total")
-            for cell in frame.row(-1)[:2]
-            if isinstance(cell, str)
-        ):
-            raise UserError(f"the last row of {path} is a total, not an example; remove it")
-        parser = Parser(self.decimal, self.dayfirst)
-        parser.look_at(frame)
+        print(f"{path.name}: {len(frame):,} rows")
+        refuse_total(frame)
+        spelled = column_named(frame, target)
         forced = [column_named(frame, name).name for name in self.categorical]
-        raw = column_named(frame, target)
-        labels = self._read_target(raw, parser, raw.name in forced)
+        frame = frame.drop({column_named(frame, name).name for name in self.drop} - {spelled.name})
+        parser = Parser(self.decimal, self.dayfirst)
+        parser.look_at(frame.drop(forced, strict=False))
+        labels = self._read_target(frame.drop_in_place(spelled.name), parser, spelled.name in forced)
+        inputs, kinds = self._read_inputs(frame, parser, forced)
+        self.facts["spelling"] = [parser.decimal, parser.dayfirst]
         known = labels.is_not_null()
-        print(
-            f"{path.name}: {len(frame):,} rows"
-            + (f", less {labels.null_count():,} with no target" if labels.has_nulls() else "")
-        )
-        frame = frame.drop(raw.name, *(column_named(frame, name).name for name in self.drop))
-        kinds = {name: fact["kind"] for name, fact in self.facts.get("columns", {}).items()} or self._kinds(
-            frame, parser, forced
-        )
-        columns = {name: parser.read(column_named(frame, name), kind).filter(known) for name, kind in kinds.items()}
-        del frame
-        labels = labels.filter(known)
-        classifies = labels.dtype == pl.String
-        if labels.n_unique() < 2:
-            raise UserError(f"the target {raw.name!r} has only one class or value: {raw.drop_nulls().first()!r}")
-        strata = (
-            labels.rank("dense") if classifies else labels.rank("min") * min(10, len(labels) // 10) // (len(labels) + 1)
-        )
-        hashes = pl.DataFrame(columns).hash_rows().to_numpy()
-        _, firsts, copies = np.unique(hashes, return_index=True, return_inverse=True)
-        val = split(strata.to_numpy().astype(np.int64), firsts[copies], self.fold, self.folds)
-        if "columns" not in self.facts:
-            self.facts["columns"] = {
-                name: measure(column.filter(~val), kinds[name]) for name, column in columns.items()
-            }
-        y = self._encode_target(raw.filter(known), labels, val)
-        numbers, slots, names = encode(columns, self.facts["columns"])
-        for name, fact in self.facts["columns"].items():
-            how = f"{len(fact['values'])} categories" if fact["kind"] == "category" else fact["kind"]
-            print(f"  {name}: {how}" + (f", {count:,} missing" if (count := columns[name].null_count()) else ""))
-        classes = self.facts["target"].get("labels")
-        print(
-            f"  {raw.name}: the target, for "
-            + (f"classification into {len(classes)} classes" if classes else "regression")
-        )
-        digest = hashlib.sha256(
-            b"".join(hashlib.sha256(t.numpy().tobytes()).digest() for t in (numbers, slots, y))
-        ).hexdigest()
-        self.facts |= {
-            "sizes": {"inputs": len(names), "outputs": len(classes or "y")},
-            "fingerprint": digest,
-            "spelling": [parser.decimal, parser.dayfirst],
-        }
-        return Rows(numbers[~val], slots[~val], y[~val], names), Rows(numbers[val], slots[val], y[val], names)
+        return inputs.filter(known), kinds, labels.filter(known), spelled.filter(known)
 
-    def _kinds(self, frame: pl.DataFrame, parser: Parser, forced: list[str]) -> dict[str, str]:
-        kinds: dict[str, str] = {}
-        for column in frame:
-            kind = "category" if column.name in forced else parser.kind(column)
-            values = parser.read(column, kind)
-            counts_rows = kind == "number" and len(values) > 20 and values.sort().diff().eq(1).sum() == len(values) - 1
-            if values.n_unique() == 1:
-                print(f"  {column.name}: left out, since it never varies")
-            elif counts_rows or (kind == "category" and values.n_unique() > max(20, 0.9 * len(values))):
-                print(f"  {column.name}: left out, since it names the rows")
-            else:
-                kinds[column.name] = kind
-        if not kinds:
-            raise UserError("the table has no column to learn from besides the target")
-        return kinds
-
-    def _read_target(self, raw: pl.Series, parser: Parser, forced: bool) -> pl.Series:
+    def _read_target(self, cells: pl.Series, parser: Parser, forced: bool) -> pl.Series:
         """Text for classes, and floats for a quantity."""
-        if self.kind != "regression" and (forced or parser.kind(raw) != "number"):
-            labels = categories(raw)
+        if self.kind == "regression" or (not forced and kind_of(cells) == "number"):
+            labels = parser.numbers(cells)
+            few = labels.drop_nulls().n_unique() <= min(MOST_CLASSES, max(2, labels.count() / 3))
+            if self.kind == "classification" or (self.kind == "auto" and few and (labels % 1 == 0).all()):
+                labels = categories(labels)
+        else:
+            labels = categories(cells)
             if self.kind == "auto" and labels.n_unique() > max(MOST_CLASSES, len(labels) / 2):
-                raise UserError(
-                    f"the target {raw.name!r} is text that seldom repeats; if those are classes, set task.kind=classification"
-                )
-            return labels
-        values = parser.numbers(raw)
-        few = values.drop_nulls().n_unique() <= min(MOST_CLASSES, max(2, len(values) / 3)) and (values % 1 == 0).all()
-        return categories(values) if self.kind == "classification" or (self.kind == "auto" and few) else values
+                raise UserError(f"the target {cells.name!r} seldom repeats; for classes, set task.kind=classification")
+        if (count := labels.drop_nulls().n_unique()) < 2:
+            found = f"only one class or value, {labels.drop_nulls()[0]!r}" if count else "no values"
+            raise UserError(f"the target {cells.name!r} has {found}")
+        how = f"classification into {count} classes" if labels.dtype == pl.String else "regression"
+        print(f"  {cells.name}: the target, for {how}")
+        if labels.has_nulls():
+            print(f"    left out: {labels.null_count():,} rows with no target")
+        return labels
 
-    def _encode_target(self, raw: pl.Series, labels: pl.Series, val: np.ndarray) -> Tensor:
-        if labels.dtype != pl.String:
-            fact = self.facts.setdefault("target", measure(labels.filter(~val), "number") | {"name": raw.name})
-            return torch.tensor((labels.to_numpy() - fact["mean"]) / fact["std"], dtype=torch.float32)[:, None]
-        spelled = (
-            pl.DataFrame({"key": labels, "text": raw.cast(pl.String)})
-            .group_by("key")
-            .agg(pl.col("text").mode().min())
-            .sort("key")
-        )
-        fact = self.facts.setdefault(
-            "target", {"name": raw.name, "keys": spelled["key"].to_list(), "labels": spelled["text"].to_list()}
-        )
-        if new := set(spelled["key"]) - set(fact.get("keys", ())):
+    def _read_inputs(
+        self, frame: pl.DataFrame, parser: Parser, forced: list[str]
+    ) -> tuple[pl.DataFrame, dict[str, str]]:
+        """Takes each column out of `frame`, to free its text. An earlier run's choice of columns holds."""
+        earlier, columns, kinds = self.facts.get("columns"), {}, {}
+        for name in earlier or frame.columns:
+            cells = frame.drop_in_place(column_named(frame, name).name)
+            kind = earlier[name]["kind"] if earlier else "category" if name in forced else kind_of(cells)
+            values = parser.read(cells, kind)
+            if not earlier and name not in forced and (reason := useless(values, kind)):
+                print(f"  {name}: left out, since it {reason}")
+                continue
+            how = f"{values.drop_nulls().n_unique():,} categories" if kind == "category" else kind
+            print(f"  {name}: {how}" + (f", {values.null_count():,} missing" if values.has_nulls() else ""))
+            columns[name], kinds[name] = values, kind
+        if not columns:
+            raise UserError("the table has no column to learn from besides the target")
+        return pl.DataFrame(columns), kinds
+
+    def _classes(self, labels: pl.Series, spelled: pl.Series) -> Tensor:
+        pairs = pl.DataFrame({"key": labels, "text": spelled.cast(pl.String)})
+        usual = pairs.group_by("key").agg(pl.col("text").mode().min()).sort("key")
+        if (ways := spelled.n_unique()) > len(usual):
+            print(f"  {spelled.name}: {ways} spellings count as {len(usual)} classes, since case and spacing do not")
+        fact = self.facts.setdefault("target", {"keys": usual["key"].to_list(), "labels": usual["text"].to_list()})
+        if new := set(usual["key"]) - set(fact.get("keys", ())):
             raise UserError(f"the earlier run has no class {min(new)!r}; start a new head with fresh=[head]")
-        return torch.tensor(
-            labels.replace_strict(fact["keys"], list(range(len(fact["keys"]))), return_dtype=pl.Int64).to_numpy()
-        )
+        return torch.tensor(labels.cast(pl.Enum(fact["keys"])).to_physical().cast(pl.Int64).to_numpy())
+
+    def _quantity(self, values: pl.Series, val: np.ndarray) -> Tensor:
+        fact = self.facts.setdefault("target", measure(values.filter(~val), "number"))
+        if "mean" not in fact:
+            raise UserError("the earlier run predicts classes; start a new head with fresh=[head]")
+        return torch.tensor((values.to_numpy() - fact["mean"]) / fact["std"], dtype=torch.float32)[:, None]
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(output, target) if target.is_floating_point() else super().loss(output, target)
@@ -214,35 +150,65 @@ class Table(Task):
     def metrics(self, totals: Tensor) -> dict[str, float]:
         if totals.ndim > 1:
             return super().metrics(totals)
-        (_, absolute, square, mean, power), unit = totals / totals[0], self.facts["target"]["std"]
-        return {
-            "mae": float(absolute * unit),
-            "rmse": float(square.sqrt() * unit),
-            "r2": float(1 - square / (power - mean**2)),
-        }
+        (_, absolute, square, mean, power), unit = (totals / totals[0]).tolist(), self.facts["target"]["std"]
+        errors, variance = {"mae": absolute * unit, "rmse": square**0.5 * unit}, power - mean**2
+        return errors | ({"r2": 1 - square / variance} if variance > 1e-12 else {})
 
     def predict(self, model: nn.Module, input: Path) -> str:
         """One row for each of the input's, with the prediction before its cells."""
-        facts, target = self.facts["columns"], self.facts["target"]
-        frame, parser = read_table(input, list(facts), self.encoding), Parser(usual=Parser(*self.facts["spelling"]))
-        parser.look_at(frame)
-        columns = {name: parser.read(column_named(frame, name), fact["kind"]) for name, fact in facts.items()}
-        numbers, slots, names = encode(columns, facts)
-        rows = Rows(numbers, slots, torch.empty(len(frame)), names)
-        output = torch.cat(
-            [
-                model(rows.__getitems__(part)[0].to(device_of(model))).cpu()
-                for part in torch.arange(len(rows)).split(4096)
-            ]
-        )
-        if "labels" in target:
-            confidence, classes = output.double().softmax(1).max(1)
-            added = {
-                "prediction": [target["labels"][i] for i in classes.tolist()],
-                "confidence": confidence.round(decimals=4).tolist(),
-            }
-        else:
-            added = {"prediction": (output[:, 0].double() * target["std"] + target["mean"]).tolist()}
-        cells = zip(zip(*added.values()), frame.iter_rows())
-        header = [*added, *(f"{name} (input)" if name in added else name for name in frame.columns)]
-        return to_csv(chain([header], (new + old for new, old in cells)))
+        facts = self.facts["columns"]
+        frame, parser = read_table(input, list(facts), self.encoding), Parser()
+        cells = pl.DataFrame({name: column_named(frame, name) for name in facts})
+        parser.look_at(cells, usual=Parser(*self.facts["spelling"]))
+        inputs = pl.DataFrame({name: parser.read(cells[name], fact["kind"]) for name, fact in facts.items()})
+        rows = Rows(inputs, facts, torch.empty(len(frame)))
+        batches = (rows.__getitems__(part)[0] for part in torch.arange(len(rows)).split(4096))
+        answers = self._answers(torch.cat([model(batch.to(device_of(model))).cpu() for batch in batches]).double())
+        header = [*answers, *(f"{name} (input)" if name in answers else name for name in frame.columns)]
+        return to_csv(chain([header], (new + old for new, old in zip(zip(*answers.values()), frame.iter_rows()))))
+
+    def _answers(self, output: Tensor) -> dict[str, list[str] | list[float]]:
+        """In the user's own labels or units."""
+        fact = self.facts["target"]
+        if "labels" not in fact:
+            decimals = 5 - math.floor(math.log10(fact["std"]))  # any more would be rounding noise
+            return {"prediction": [round(y * fact["std"] + fact["mean"], decimals) for y in output[:, 0].tolist()]}
+        confidence, classes = output.softmax(1).max(1)
+        labels = [fact["labels"][index] for index in classes.tolist()]
+        return {"prediction": labels, "confidence": confidence.round(decimals=4).tolist()}
+
+
+def refuse_total(frame: pl.DataFrame) -> None:
+    for name, cell in frame.row(-1, named=True).items():
+        if key(str(cell)).rstrip(":") in ("total", "totals", "sum", "grand total") and (frame[name] == cell).sum() == 1:
+            raise UserError(f"the last row is a total ({cell!r} in column {name!r}), not an example; remove it")
+
+
+def useless(values: pl.Series, kind: str) -> str | None:
+    """Why a column cannot help a model, if so."""
+    distinct, rows = values.n_unique(), len(values)
+    if distinct == 1:
+        return "never varies"
+    if kind == "category" and distinct > max(20, 0.9 * rows):
+        return "names the rows"
+    if kind == "number" and distinct == rows and COUNTER.search(key(values.name)):
+        if (values.sort().diff() == 1).all():
+            return "numbers the rows"  # which gives the class away in a sorted file
+    return None
+
+
+def strata(labels: pl.Series) -> np.ndarray:
+    """The classes, or up to ten bands of a quantity."""
+    if labels.dtype == pl.String:
+        return labels.rank("dense").cast(pl.Int64).to_numpy()
+    return labels.rank("min").cast(pl.Int64).to_numpy() * min(10, len(labels) // 10) // (len(labels) + 1)
+
+
+def first_copies(inputs: pl.DataFrame) -> np.ndarray:
+    """For each row, the index of the first with the same inputs."""
+    _, firsts, copies = np.unique(inputs.hash_rows().to_numpy(), return_index=True, return_inverse=True)
+    if 5 * math.prod(column.n_unique() for column in inputs[firsts[:10_000]]) <= min(len(inputs), 10_000):
+        # Keeping these together would validate only on combinations that training never sees.
+        print("  the columns have so few combinations that equal rows count as separate examples")
+        return np.arange(len(inputs))
+    return firsts[copies]

@@ -1,1 +1,1 @@
-"""Tables as people save them. `files` finds the cells, and `columns` says what they mean."""
+"""Tables as people save them. `files` finds the cells, `columns` says what they mean, and `features` makes tensors."""

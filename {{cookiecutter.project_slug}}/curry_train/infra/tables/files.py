@@ -7,7 +7,9 @@ import re
 import statistics
 import unicodedata
 from collections import Counter
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
 import polars as pl
 
@@ -17,13 +19,28 @@ LARGEST = 4 * 2**30  # bytes
 SEPARATORS = ",;\t|"
 
 
+class Header(NamedTuple):
+    names: list[str]
+    separator: str
+    line: int
+
+
 def key(name: str) -> str:
     """Column names match whatever their case, spacing and Unicode form."""
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
+def column_named(frame: pl.DataFrame, name: str) -> pl.Series:
+    if name in frame:
+        return frame[name]
+    for other in frame.columns:
+        if key(other) == key(name):
+            return frame[other]
+    raise unknown("column", name, frame.columns)
+
+
 def read_table(path: Path, wanted: list[str], encoding: str = "utf-8") -> pl.DataFrame:
-    """The header is the first full row that names a wanted column. Text files give text columns, stripped."""
+    """The header is the first full row that names the wanted columns. Text files give text columns, stripped."""
     if not path.is_file():
         raise UserError(f"there is no file at {path}")
     if path.stat().st_size > LARGEST:
@@ -31,92 +48,81 @@ def read_table(path: Path, wanted: list[str], encoding: str = "utf-8") -> pl.Dat
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise UserError(f"{path} is a workbook; save the sheet as CSV")
     try:
-        if path.suffix.lower() in (".parquet", ".pq"):
-            frame = pl.read_parquet(path, glob=False)
-            names = frame.columns
-        else:
-            names, frame = _read_text(path, wanted, encoding)
+        parquet = path.suffix.lower() in (".parquet", ".pq")
+        frame = pl.read_parquet(path, glob=False) if parquet else _read_text(path, wanted, encoding)
     except (UnicodeError, LookupError) as failure:
-        raise UserError(
-            f"{path} is not {encoding} text ({failure}); set task.encoding, such as cp1252 or utf-16"
-        ) from None
+        raise UserError(f"{path} is not {encoding} ({failure}); set task.encoding, such as cp1252 or utf-16") from None
     except (pl.exceptions.PolarsError, csv.Error) as failure:
         raise UserError(f"{path} cannot be read: {str(failure).strip().splitlines()[0]}") from None
-    columns = []
-    for number, (name, column) in enumerate(zip(names, frame), 1):
-        if column.dtype in (pl.String, pl.Categorical, pl.Enum):
-            column = column.cast(pl.String).str.strip_chars().replace("", None)
-        if name.strip() or column.is_not_null().any():
-            columns.append(column.alias(name.strip() or f"column {number}"))
-    if twice := [name for name, count in Counter(key(column.name) for column in columns).items() if count > 1]:
-        raise UserError(f"{path} has more than one column named {twice[0]!r}")
-    frame = pl.DataFrame(columns).filter(pl.any_horizontal(pl.all().is_not_null()))
+    for name, dtype in frame.schema.items():
+        if dtype in (pl.String, pl.Categorical, pl.Enum):
+            text = frame[name].cast(pl.String)
+            if text.str.contains(r"^\s|\s$|^$").any():  # copying every column would double the memory
+                text = text.str.strip_chars().replace("", None)
+            frame.replace_column(frame.get_column_index(name), text)
+    frame = frame.filter(pl.any_horizontal(pl.all().is_not_null()))
     if frame.is_empty():
         raise UserError(f"{path} has no rows under its header")
     return frame
 
 
-def column_named(frame: pl.DataFrame, name: str) -> pl.Series:
-    for column in frame:
-        if key(column.name) == key(name):
-            return column
-    raise unknown("column", name, frame.columns)
+def _read_text(path: Path, wanted: list[str], encoding: str) -> pl.DataFrame:
+    csv.field_size_limit(2**30)  # under a wrong separator, a whole line is one cell
+    with path.open(encoding="utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding) as file:
+        header = _find_header(file, wanted)
+        body = _below(header, file).read().encode()
+        # polars pads a short row, and can join rows at a stray quote, so it only gets rows known to be even.
+        if b'"' in body or body.count(header.separator.encode()) != (len(header.names) - 1) * body.count(b"\n"):
+            del body
+            body = _even_rows(header, file)
+    schema = dict.fromkeys(header.names, pl.String)
+    return pl.read_csv(body, separator=header.separator, has_header=False, schema=schema, raise_if_empty=False)
 
 
-def _read_text(path: Path, wanted: list[str], encoding: str) -> tuple[list[str], pl.DataFrame]:
-    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    with path.open(encoding=codec) as file:
-        separator, header, skipped, width = _find_header(file.read(2**20), wanted, path)
-    text = path.read_text(codec).encode()  # UTF-8 with plain line ends, whatever it was
-    if f'{separator} "'.encode() in text[: 2**16]:  # a space before a quote, which only Python's reader allows
-        rows = csv.reader(io.StringIO(text.decode()), delimiter=separator, skipinitialspace=True)
-        csv.writer(plain := io.StringIO(), delimiter=separator, lineterminator="\n").writerows(rows)
-        text = plain.getvalue().encode()
-    schema = {str(index): pl.String for index in range(width)}
-    try:
-        frame = pl.read_csv(
-            text,
-            separator=separator,
-            has_header=False,
-            skip_lines=skipped,
-            schema=schema,
-            raise_if_empty=False,
-            missing_columns="insert",
-        )
-    except pl.exceptions.PolarsError:
-        _require_even_rows(text, separator, skipped, header, path)
-        raise
-    if frame[:, len(header) - 1].has_nulls() or width > len(header):  # polars pads a short row silently
-        _require_even_rows(text, separator, skipped, header, path)
-    return header + [""] * (width - len(header)), frame
-
-
-def _find_header(start: str, wanted: list[str], path: Path) -> tuple[str, list[str], int, int]:
-    """The separator, the column names, the lines up to and including them, and the widest row."""
-    candidates = []
+def _find_header(file: TextIO, wanted: list[str]) -> Header:
+    lines, keys, candidates = list(islice(file, 100)), set(map(key, wanted)), []
     for separator in SEPARATORS:
-        reader = csv.reader(io.StringIO(start), delimiter=separator, skipinitialspace=True)
-        rows = [(row, reader.line_num) for row, _ in zip(reader, range(200)) if any(cell.strip() for cell in row)]
-        filled = [sum(bool(cell.strip()) for cell in row) for row, _ in rows]
-        usual = statistics.median_high(filled or [0])
-        for index, ((row, line), count) in enumerate(zip(rows[:50], filled)):
-            if count >= max(0.75 * usual, min(2, len(wanted))) and (count > 1 or usual == 1):
-                while not row[-1].strip():
-                    row.pop()
-                named = len({key(cell) for cell in row} & {key(name) for name in wanted})
-                width = max(len(other) for other, _ in rows[index:])
-                candidates.append(((named, count > 1, -index, count), (separator, row, line, width)))
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        rows = [Header([cell.strip() for cell in row], separator, reader.line_num) for row in reader]
+        filled = [(row, count) for row in rows if (count := sum(map(bool, row.names)))]
+        usual = statistics.median_high([count for _, count in filled] or [0])
+        for row, count in filled:
+            named, full = len(keys.intersection(map(key, row.names))), count > 1 and count >= 0.75 * usual
+            candidates.append(((named, full, count > 1, -row.line if named else count, -row.line), row))
     if not candidates:
-        raise UserError(f"{path} holds no table")
-    (named, *_), found = max(candidates, key=lambda candidate: candidate[0])
+        raise UserError(f"{file.name} holds no table")
+    (named, *_), header = max(candidates)
+    while not header.names[-1]:
+        header.names.pop()
+    names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
     if not named:
-        raise unknown("column", wanted[0], [name.strip() for name in found[1]])
-    return found
+        raise unknown("column", wanted[0], names)
+    if twice := [name for name, count in Counter(map(key, names)).items() if count > 1]:
+        raise UserError(f"{file.name} has more than one column named {twice[0]!r}")
+    return header._replace(names=names)
 
 
-def _require_even_rows(text: bytes, separator: str, skipped: int, header: list[str], path: Path) -> None:
-    reader = csv.reader(io.TextIOWrapper(io.BytesIO(text), "utf-8", newline=""), delimiter=separator)
+def _below(header: Header, file: TextIO) -> TextIO:
+    file.seek(0)
+    for _ in range(header.line):
+        file.readline()
+    return file
+
+
+def _even_rows(header: Header, file: TextIO) -> bytes:
+    """The rows, written again as strict CSV with one cell for each name."""
+    reader = csv.reader(chain(_below(header, file), ["\n"]), delimiter=header.separator, skipinitialspace=True)
+    plain = io.TextIOWrapper(body := io.BytesIO(), "utf-8", newline="")
+    writer, width = csv.writer(plain, delimiter=header.separator, lineterminator="\n"), len(header.names)
+    start = end = header.line
     for row in reader:
-        uneven = len(row) < len(header) or any(cell.strip() for cell in row[len(header) :])
-        if uneven and reader.line_num > skipped and any(cell.strip() for cell in row):
-            raise UserError(f"{path}, line {reader.line_num}: {len(row)} cells, where the header has {len(header)}")
+        start, end = end + 1, header.line + reader.line_num
+        if len(row) >= width and not "".join(row[width:]).strip():
+            writer.writerow(row[:width])
+        elif "".join(row).strip():
+            cause = "; is a quote left open?" if end > start else ""
+            raise UserError(f"{file.name}, line {start}: {len(row)} cells, where the header has {width}{cause}")
+    if row:  # the empty line added above went into a cell
+        raise UserError(f"{file.name}, line {start}: a quote is never closed")
+    plain.flush()
+    return body.getvalue()
