@@ -11,7 +11,7 @@ from setups import CASES
 
 from curry_train.infra.preflight import preflight
 
-SMALL = ["faults", "sound", "more_faults", "more_sound"]
+SMALL = ["basics", "faults", "sound", "more_faults", "more_sound", "further_faults", "further_sound"]
 
 
 def load(modules):

@@ -85,7 +85,12 @@ class Setup:
     def initialize(self, verbose: bool = True) -> Plan:
         if self.resumed:
             return Plan([])
-        given = {"data": self.loader(self.train), "step": self.task.step, "pretrained": self.config.pretrained}
+        given: dict[str, Any] = {
+            "data": self.loader(self.train),
+            "step": self.task.step,
+            "pretrained": self.config.pretrained,
+        }
+        given["adaptive"] = not self.config.optimizer["_target_"].endswith("SGD")
         return construct(initialize, "init", self.config.init, model=self.model, verbose=verbose, **given)
 
     def preflight(self) -> Report:

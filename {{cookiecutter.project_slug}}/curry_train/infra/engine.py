@@ -24,7 +24,7 @@ def schedule(optimizer: Optimizer, options: TrainerOptions) -> LambdaLR:
     def factor(step: int) -> float:
         if step < warmup:
             return (step + 1) / warmup
-        left = max(0.0, (options.max_steps - step) / (options.max_steps - warmup))
+        left = max(1, options.max_steps - step) / (options.max_steps - warmup)
         return {"cosine": math.sin(left * math.pi / 2) ** 2, "linear": left, "none": 1.0}[options.decay]
 
     return LambdaLR(optimizer, factor)

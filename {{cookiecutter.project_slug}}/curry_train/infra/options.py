@@ -48,7 +48,10 @@ def construct(make: Callable[..., T], section: str, options: Mapping[str, Any], 
     except UserError:
         raise
     except (TypeError, ValueError) as failure:
-        raise UserError(f"{section or 'the command'}: {failure} (given {dict(options)})") from failure
+        given = ", ".join(f"{section}.{key}={value}" for key, value in options.items())
+        raise UserError(
+            f"{getattr(make, '__name__', section)} refused {given or 'its arguments'}: {failure}"
+        ) from failure
 
 
 @dataclasses.dataclass

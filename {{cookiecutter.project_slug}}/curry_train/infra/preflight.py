@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .checks import (
+    data,
     initial_loss,
-    inputs,
-    labels,
     learning,
     loader,
     loss,
     model,
+    optimizer,
     parameters,
+    scores,
     sequence,
     signal,
+    splits,
     step,
     wiring,
 )
@@ -48,7 +50,9 @@ def _checks_in(*topics: ModuleType) -> list[Check]:
 
 
 STAGE_1 = _checks_in(step, parameters)  # can this set-up take a step at all?
-STAGE_2 = _checks_in(initial_loss, loss, sequence, inputs, labels, loader, model, wiring, signal, learning)
+STAGE_2 = _checks_in(
+    initial_loss, scores, loss, sequence, loader, data, splits, model, wiring, signal, optimizer, learning
+)
 
 
 def all_checks() -> dict[str, Check]:

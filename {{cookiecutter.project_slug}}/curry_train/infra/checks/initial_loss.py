@@ -15,7 +15,7 @@ from ..probe.weights import looks_random, matrices
 CAUSES = (
     *("data_not_finite", "loss_broadcast", "loss_over_one_class", "softmax_before_loss", "sigmoid_before_loss"),
     *("not_log_probabilities", "target_outside_domain", "output_range", "loss_sign", "loss_degenerate"),
-    *("labels_not_shifted", "input_scale", "constant_target", "degenerate_norm", "dropout_rate"),
+    *("labels_not_shifted", "input_scale", "constant_target", "data_changes", "degenerate_norm", "dropout_rate"),
 )
 
 
@@ -144,7 +144,7 @@ def no_prior_bias(probe: Probe, share_of_loss: float = 0.3, spread: float = 300.
                 yield warning(message, where, f"standardize the targets, or {help}")
         elif term.reduced and all(term.op.kwargs.get(key) is None for key in ("weight", "pos_weight")):
             if term.labelled and term.field:
-                shares = target[target != term.op.kwargs.get("ignore_index", -100)].unique(return_counts=True)[1]
+                shares = target[target != term.ignored].unique(return_counts=True)[1]
                 shares = shares / shares.sum()
             elif term.kind == "binary" and (term.field or len(target) > 500):
                 shares = torch.stack([target.mean(), 1 - target.mean()])

@@ -1,81 +1,12 @@
-"""What the optimizer's first steps do."""
+"""Whether a few steps of training lower the loss."""
 
 import math
 
 import torch
-import torch.nn.functional as F
 
 from ..findings import Findings, Skip, check, error, warning
 from ..probe import Probe
-from ..probe.summary import rms
-from . import some
-from .signal import SILENCERS, UPSTREAM
-
-HALF = (torch.float16, torch.bfloat16)
-SCALE = (*UPSTREAM, "exploding_signal", "no_prior_bias", "loss_sign", "loss_degenerate", "not_in_optimizer")
-
-
-@check(explained_by=["scheduler_not_linked"])
-def learning_rate_zero(probe: Probe) -> Findings:
-    """The learning rate is zero over the whole schedule, or collapses at once."""
-    if probe.resumed:
-        raise Skip("the model is part-way through training")
-    peaks = [max(rates[1:] or rates) for rates in zip(*probe.rates)]
-    groups = [
-        i for i, group in enumerate(probe.optimizer.param_groups) if peaks[i] <= 0 and group.get("lr") is not None
-    ]
-    if groups := [i for i in groups if any(p.requires_grad for p in probe.optimizer.param_groups[i]["params"])]:
-        message = f"the learning rate never rises above zero in {len(probe.rates):,} steps of the schedule"
-        report = error if max(peaks) <= 0 else warning
-        yield report(message, f"parameter group {some(groups)}", "check the rate, and the scheduler's number of steps")
-    elif 0 < sum(probe.rates[:11][-1]) < 1e-8 * sum(peaks) and sum(probe.rates[-1]) < sum(probe.rates[10]):
-        message = (
-            f"the learning rate falls from {max(peaks):g} to {max(probe.rates[10]):.1e} in 10 steps of the schedule"
-        )
-        yield warning(message, type(probe.scheduler).__name__, "decay it more slowly")
-
-
-@check
-def low_precision(probe: Probe, lost: float = 0.5) -> Findings:
-    """Half-precision weights round the optimizer's eps, or its updates, away."""
-    help = "keep the weights in float32, and use torch.autocast"
-    for group in probe.optimizer.param_groups:
-        eps = group.get("eps")
-        if isinstance(eps, float) and any(p.dtype == torch.float16 and p.requires_grad for p in group["params"]):
-            if torch.tensor(eps).half() == 0 and not group.get("fused"):
-                yield error(
-                    f"the optimizer's eps, {eps:g}, is zero in float16, so it divides by zero", "optimizer", help
-                )
-                return
-    half = [name for name, p in probe.parameters.items() if p.dtype in HALF]
-    trial = probe.trial if half else None
-    if trial and (moves := [trial.update[n][trial.gradient[n] != 0] for n in half if n in trial.update]):
-        if (share := float((torch.cat(moves) == 0).float().mean())) > lost:
-            dtype = str(probe.parameters[half[0]].dtype).removeprefix("torch.")
-            yield warning(f"{dtype} precision rounds {share:.0%} of the updates away", some(half), help)
-
-
-@check(explained_by=[*SCALE, *SILENCERS, "zero_gradient"])
-def weight_decay(probe: Probe, largest_share: float = 0.005) -> Findings:
-    """Weight decay, or a penalty in the loss, outweighs the gradient."""
-    help = "lower it; 0.01 to 0.1 suits AdamW, and 1e-4 suits SGD and Adam"
-    for group, rates in zip(probe.optimizer.param_groups, zip(*probe.rates)):
-        if (decay := group.get("weight_decay") or 0) * max(rates) > largest_share and decay > 0.1:
-            message = f"weight decay {decay:g} takes {decay * max(rates):.1%} off every weight in each step"
-            yield warning(message, "optimizer", help)
-            return
-    trial = probe.trial
-    weights = [
-        name
-        for name in trial.update
-        if probe.parameters[name].ndim > 1 and trial.gradient[name].count_nonzero() > len(trial.gradient[name]) / 2
-    ]
-    inward = [
-        name for name in weights if F.cosine_similarity(trial.update[name], -trial.start[name].float(), dim=0) > 0.6
-    ]
-    if len(inward) > len(weights) / 2 and sum(len(trial.start[name]) for name in inward) > 100:
-        message = f"weight decay or a regularization penalty outweighs the data: {len(inward)} of {len(weights)} weights only shrink"
-        yield warning(message, some(inward), help)
+from .optimizer import SCALE
 
 
 @check(explained_by=[*SCALE, "low_precision", "weight_decay"])
@@ -101,35 +32,10 @@ def learning_rate_diverges(probe: Probe, growth: float = 10.0) -> Findings:
             yield (error if certain else warning)(f"{message} in {len(losses)} steps", "optimizer", "lower it tenfold")
 
 
-@check(
-    explained_by=[*SCALE, *SILENCERS, "learning_rate_zero", "low_precision", "learning_rate_diverges", "zero_gradient"]
-)
-def update_size(probe: Probe, smallest: float = 1e-6, largest: float = 1e3) -> Findings:
-    """A step changes the weights by too little or too much, relative to their size."""
-    peak, trial = max(map(max, probe.rates)), probe.trial
-    sizes = {
-        name: size
-        for name in trial.update
-        if probe.parameters[name].ndim > 1 and (size := rms(trial.start[name])) > 1e-4
-    }
-    ratios = {name: rms(trial.update[name]) / size for name, size in sizes.items()}
-    if not ratios or probe.resumed:
-        return
-    name = max(ratios, key=lambda name: ratios[name])
-    if not smallest <= ratios[name] <= largest:
-        verdict, help = (
-            ("too low", "raise it; a LambdaLR multiplies the base rate")
-            if ratios[name] < smallest
-            else ("too high", "lower it")
-        )
-        message = f"the learning rate, {peak:g}, is {verdict}: the largest update is {ratios[name]:.1e} of its weight"
-        yield warning(message, name, help)
-
-
 BLOCKERS = ("update_size", "ignored_input", "no_gradient", "unregistered_parameters", "output_range", "examples_mix")
 
 
-@check(explained_by=[*BLOCKERS, *SCALE, *SILENCERS, "zero_gradient", "weight_decay", "learning_rate_zero"])
+@check(explained_by=[*BLOCKERS, *SCALE, "weight_decay", "learning_rate_zero", "low_precision"])
 def overfit_one_batch(probe: Probe, least_drop: float = 0.2) -> Findings:
     """The model cannot lower the loss on a few examples, with the user's optimizer or with Adam."""
 

@@ -84,6 +84,14 @@ def data_changes(probe: Probe) -> Findings:
         where = f"{type(dataset).__name__}.__getitem__"
         held = dataset[0]
         reads = [_values(held), *(_values(dataset[0]) for _ in range(3))]
+        if (
+            _values(held).equal(reads[0])
+            and dataset[len(dataset) - 1] is not None
+            and not _values(held).equal(reads[0])
+        ):
+            message = f"the {scan.name} data set returns one reused buffer, so a batch repeats the same example"
+            yield error(message, where, "return a copy")
+            return
         if len({len(values) for values in reads}) > 1:
             continue
         steps = torch.stack(reads).diff(dim=0)
@@ -143,7 +151,7 @@ def workers_share_randomness(probe: Probe) -> Findings:
         return
     workers = min(2, loader.num_workers)
     options = {"worker_init_fn": loader.worker_init_fn, "multiprocessing_context": loader.multiprocessing_context}
-    same = DataLoader(dataset, None, sampler=[0] * 4 * workers, num_workers=workers, **options)  # type: ignore[arg-type]
+    same = DataLoader(dataset, None, sampler=[0] * 4 * workers, num_workers=workers, **options)
     reads = [[_values(item) for item in same] for _ in range(3 - workers)]
     one, other = reads if workers == 1 else (reads[0][::2], reads[0][1::2])
     if all(map(Tensor.equal, one, other)):

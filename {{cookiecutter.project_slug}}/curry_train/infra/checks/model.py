@@ -6,6 +6,7 @@ from collections import Counter
 from ..findings import Findings, check, error, warning
 from ..probe import Probe
 from ..probe.trace import NORMS, Op
+from ..probe.weights import looks_trained
 
 
 def _pooled(op: Op) -> int:
@@ -77,6 +78,20 @@ def dropout_rate(probe: Probe, largest: float = 0.75) -> Findings:
         if any(term.direct and op in term.path and not term.heads[0].body for term in probe.terms if term.expects):
             yield warning("dropout is applied to the output itself", op.where, "move it before the last layer")
             return
+
+
+@check
+def frozen_head(probe: Probe) -> Findings:
+    """The last layer is frozen at random values."""
+    for term in probe.terms:
+        head = term.heads[0] if term.direct and term.field and not probe.trained else None
+        if head and head.owned and head.weights and not any(w.requires_grad for w in head.weights):
+            if any(w.requires_grad for op in probe.trace.layers for w in op.weights) and any(
+                w.ndim > 1 and not looks_trained(w) for w in head.weights
+            ):
+                yield warning(
+                    "the head is frozen at its random start, and gets no gradient", head.where, "set its requires_grad"
+                )
 
 
 @check

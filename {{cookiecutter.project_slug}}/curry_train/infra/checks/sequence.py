@@ -1,7 +1,7 @@
 """Tasks that predict the next token or value: the shift, the padding and the view of the future."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from ..probe import Probe, measurement
 from ..probe.terms import Term, find_terms
 from ..probe.trace import Op, Trace
 from .parameters import ROUTING
-from .wiring import differ, first_difference
+from .wiring import Watch, differ, first_difference, swap
 
 
 @dataclass
@@ -42,7 +42,7 @@ def _sequences(trace: Trace, tokens: bool) -> list[tuple[Tensor, str]]:
 def _align(term: Term) -> Alignment | None:
     found = []
     for given, source in _sequences(term.trace, term.labelled) if term.supervised else ():
-        for axis in range(given.ndim if given.ndim > 1 else 0):
+        for axis in [*range(1, given.ndim), 0] if given.ndim > 1 else ():
             length, rest = divmod(term.target.numel() * given.shape[axis], given.numel())
             if rest or length < 4 or not 0 <= given.shape[axis] - length <= 2:
                 continue
@@ -52,10 +52,8 @@ def _align(term: Term) -> Alignment | None:
             for shift in (1, 0, 2, -1) if term.labelled else (1,):
                 at = torch.arange(max(0, -shift), min(len(y), len(x) - shift))
                 wanted, seen = y[at][counted[at]], x[at + shift][counted[at]]
-                changing = (
-                    (wanted != wanted.mode().values) if len(wanted) else wanted.bool()
-                )  # padding matches any shift
-                if changing.sum() >= 6 and (wanted == seen)[changing].float().mean() > (0.75 if shift == 1 else 0.97):
+                telling = wanted != wanted.mode().values if len(wanted) else wanted.bool()  # padding fits any shift
+                if telling.sum() >= 6 and (wanted == seen)[telling].float().mean() > (0.75 if shift == 1 else 0.97):
                     found.append(Alignment(term, given, source, axis, shift))
     return min(found, key=lambda alignment: alignment.shift != 1, default=None)
 
@@ -67,13 +65,20 @@ def _shifts(probe: Probe) -> dict[int, Alignment]:
 
 @check
 def labels_not_shifted(probe: Probe) -> Findings:
-    """Each position's label is a token that the model has just been given."""
-    shifts = _shifts(probe)
-    if 1 not in shifts and (found := shifts.get(0) or shifts.get(-1)):
-        token = "the input token at the same position" if found.shift == 0 else "the previous input token"
-        report = warning if _look_ahead(probe, found) else error  # an autoencoder sees everything, and may mean it
-        message = f"the labels are not shifted ahead: each equals {token}, so the model only has to copy"
-        yield report(message, found.term.op.where, "shift once: inputs ids[:, :-1] and labels ids[:, 1:]")
+    """Each position's label is a token that the model can see there, or the shift runs along the batch."""
+    shifts, help = _shifts(probe), "shift once, along time: inputs ids[:, :-1] and labels ids[:, 1:]"
+    if found := shifts.get(1):
+        if found.axis == 0 and probe.stacked and found.given.shape == probe.trace.fields[found.source].shape:
+            yield error(
+                "the labels are shifted along the batch: each row has the next example's", found.term.op.where, help
+            )
+    elif found := shifts.get(0) or shifts.get(-1):
+        at = _middle(found)
+        if _felt(probe, found, slice(at + found.shift, at + found.shift + 1), slice(at, at + 1)):
+            token = "the input token at the same position" if found.shift == 0 else "the previous input token"
+            sees_all = _felt(probe, found, slice(at + 1, None), slice(at + 1))  # an autoencoder, which may mean it
+            message = f"the labels are not shifted ahead: each equals {token}, so the model only has to copy"
+            yield (warning if sees_all else error)(message, found.term.op.where, help)
 
 
 @check
@@ -87,51 +92,54 @@ def labels_shifted_twice(probe: Probe) -> Findings:
         )
 
 
-def _look_ahead(probe: Probe, found: Alignment) -> str:
-    """Change the input's later positions, and name the first place where an earlier prediction feels it."""
+def _middle(found: Alignment) -> int:
+    """A position that is scored, with others after it."""
+    time = found.given.shape[found.axis]
+    scored = found.by_time(found.term.counted).nonzero()[:, 0] if found.term.labelled else torch.arange(time)
+    return max(1, min(int(scored.median()), time - 2))
+
+
+def _felt(probe: Probe, found: Alignment, changed: slice, observed: slice) -> str:
+    """Change the input at some positions. If the predictions at others change, name the first place that feels it."""
     batch = probe.few(4) if found.axis else probe.batch
     field, time = fields(batch)[found.source], found.given.shape[found.axis]
-    axes = [
-        axis for axis in (found.axis, *range(field.ndim)) if axis < field.ndim and 0 <= field.shape[axis] - time <= 2
-    ]
-    if not axes:
+    axes = [axis for axis in (found.axis, *range(field.ndim)) if axis < field.ndim]
+    if not (axes := [axis for axis in axes if 0 <= field.shape[axis] - time <= 2]):
         raise Skip("the sequence is laid out anew inside the step")
-    counted = found.by_time(found.term.counted).nonzero()[:, 0] if found.term.labelled else torch.arange(time)
-    cut = min(int(counted.median()) + 1, time - 1)
-    changed = field.clone()
-    later = changed.movedim(axes[0], 0)[cut:]
-    later.copy_(later + 1 if field.is_floating_point() else torch.where(later == field.max(), later - 1, field.max()))
+    other = field.clone()
+    part = other.movedim(axes[0], 0)[changed]
+    part.copy_(part + 1 if field.is_floating_point() else torch.where(part == field.max(), part - 1, field.max()))
 
-    def earlier(watch: Callable[[Op], None] | None, values: Tensor) -> Tensor:
-        run = probe.run(transform(lambda t: values if t is field else t, batch), watch)
+    def scores(values: Tensor, watch: Watch | None = None) -> Tensor:
+        run = probe.run(transform(swap(field, values), batch), watch)
         if run.failure or len(terms := find_terms(run)) != len(probe.terms):
             raise Skip("the step gives no such loss in eval mode")
         term = terms[probe.terms.index(found.term)]
         given = next(ids for ids, source in _sequences(run, term.labelled) if source == found.source and ids.ndim > 1)
-        part = replace(found, given=given)
+        by_time = replace(found, given=given).by_time
         if not term.labelled:
-            return part.by_time(term.scores)[:cut]
-        rows = part.by_time(torch.arange(term.target.numel(), device=field.device))[:cut].flatten()
-        return term.rows(term.scores)[rows[part.by_time(term.counted)[:cut].flatten()]]
+            return by_time(term.scores)[observed]
+        rows = by_time(torch.arange(term.target.numel(), device=field.device))[observed]
+        return term.rows(term.scores)[rows[by_time(term.counted)[observed]]]
 
-    def last_safe(op: Op) -> Tensor | None:
-        return op.out.select(found.axis, cut - 1) if len(op.shape) > 2 and op.shape[found.axis] == time else None
+    def last_observed(op: Op) -> Tensor | None:
+        along_time = len(op.shape) > 2 and op.shape[found.axis] == time
+        return op.out.select(found.axis, observed.stop - 1) if along_time else None
 
     with probe.inference():
-        before, after = earlier(None, field), earlier(None, changed)
-        if before.shape != after.shape or not differ(before, after) or differ(before, earlier(None, field)):
+        if not differ(before := scores(field), scores(other)) or differ(before, scores(field)):
             return ""
-        first = first_difference(lambda watch: earlier(watch, field), lambda watch: earlier(watch, changed), last_safe)
+        first = first_difference(partial(scores, field), partial(scores, other), last_observed)
     return first.where if first else "model"
 
 
-@check(explained_by=["loss_layout", "not_log_probabilities"])
+@check(explained_by=["loss_layout", "not_log_probabilities", "labels_not_shifted"])
 def future_leak(probe: Probe) -> Findings:
     """A prediction of the next token or value depends on later inputs, through attention, an RNN or a convolution."""
     found = _shifts(probe).get(1)
     if found is None or len([1 for _, source in _sequences(probe.trace, True) if source == found.source]) > 2:
         return
-    if where := _look_ahead(probe, found):
+    if where := _felt(probe, found, slice(_middle(found) + 1, None), slice(_middle(found) + 1)):
         routed = any(op.name in ROUTING and op.learned for op in probe.trace.ops if op.owned)
         help = "use a causal mask (mind which way its booleans go), a one-way RNN, or padding on the left only"
         message = "the model sees the future: changing later positions changes its earlier predictions"

@@ -41,9 +41,10 @@ def dead_units(probe: Probe, share: float = 0.7) -> Findings:
     for op in probe.trace.used if probe.gradients else ():
         if op.sample is None or len(op.sample) < 16 or op.sample.shape[1] < 8 or not probe.is_fresh(op):
             continue
-        if (dead := dead_share(op)) > share and op not in dict(_vanished(probe, 3e-2)):
+        off = 0.0 if op.gradient is None else float(((op.sample < 0) & (op.gradient == 0)).float().mean())
+        if ((dead := dead_share(op)) > share or off > 0.95) and op not in dict(_vanished(probe, 3e-2)):
             message = (
-                f"{dead:.0%} of the {op.sample.shape[1]} units are dead: off for all {len(op.sample)} rows sampled"
+                f"{dead:.0%} of the {op.sample.shape[1]} units are dead, and {off:.0%} of all their outputs are off"
             )
             yield warning(message, op.where, "start the biases at zero and centre the inputs; init=auto does")
             return
@@ -71,8 +72,16 @@ def vanishing_signal(probe: Probe, floor: float = 1e-4) -> Findings:
 
 @check(explained_by=[*UPSTREAM, "exploding_signal"])
 def saturated_units(probe: Probe, share: float = 0.6) -> Findings:
-    """Most outputs of a hidden tanh or sigmoid sit at its limits."""
+    """Most outputs of a hidden tanh or sigmoid sit at its limits, or attention starts one-hot."""
     for op in probe.trace.used:
+        attends = op.name == "scaled_dot_product_attention" or (op.name == "softmax" and len(op.shape) > 2)
+        if attends and op.body and op.sample is not None and op.sample.shape[1] >= 8 and not probe.trained:
+            if (peak := float(op.sample.amax(1).mean())) > 0.8:
+                message = f"the attention is saturated: on average one key gets {peak:.0%} of it"
+                yield warning(
+                    message, op.where, "divide the scores by the root of the head's width, and start Q and K small"
+                )
+                return
         feeding = (
             [parent for parent in op.ancestors(lambda o: not o.layer) if parent.layer][:1]
             if op.name in ("tanh", "sigmoid")
@@ -104,6 +113,7 @@ def symmetric_units(probe: Probe) -> Findings:
 
 
 SILENCERS = ("dead_units", "vanishing_signal", "symmetric_units", "saturated_units", "loss_over_one_class")
+SIGNAL = (*UPSTREAM, *SILENCERS, "exploding_signal", "zero_gradient")
 
 
 @check(explained_by=[*UPSTREAM, *SILENCERS, "every_label_ignored", "learning_rate_zero", "ignored_input"])

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..findings import Findings, check, error
 from ..probe import Probe
-from ..probe.trace import LIBRARIES, Op, OutOfRange, Trace, index_limit, tensors_in
+from ..probe.trace import OURS, TORCH, Op, OutOfRange, Trace, index_limit, tensors_in
 from . import some
 
 
@@ -62,7 +62,7 @@ def step_raises(probe: Probe) -> Findings:
     reason = f"{type(trace.failure).__name__}: {str(trace.failure).strip().partition(chr(10))[0]}"
     if trace.failed is None:
         frames = traceback.extract_tb(trace.failure.__traceback__)
-        frame = next((f for f in reversed(frames) if not f.filename.startswith(LIBRARIES)), frames[-1])
+        frame = next((f for f in reversed(frames) if not f.filename.startswith((TORCH, OURS))), frames[-1])
         place = [trace.describe(module) for module in trace.stack[-1:]] + [
             f"{Path(frame.filename).name}:{frame.lineno}"
         ]
@@ -131,7 +131,7 @@ def data_not_finite(probe: Probe) -> Findings:
 def every_label_ignored(probe: Probe) -> Findings:
     """The loss ignores every label."""
     for term in probe.terms:
-        ignored = term.op.kwargs.get("ignore_index", -100)
+        ignored = term.ignored
         if not term.labelled or (term.target != ignored).any():
             continue
         everywhere = term.origin and bool((probe.train.values(term.origin) == ignored).all())

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, default_collate
 
 from ..batches import fields, size, take, transform
 from ..findings import Findings, Skip, check, error, warning
@@ -99,7 +98,7 @@ def _baseline(probe: Probe) -> tuple[Call, Trace]:
         return call, call.run()
 
 
-def _swap(old: Tensor, new: Tensor) -> Callable[[Tensor], Tensor]:
+def swap(old: Tensor, new: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda tensor: new if tensor is old else tensor
 
 
@@ -115,7 +114,7 @@ def _changes(probe: Probe, change: Callable[[Tensor], Tensor]) -> bool:
     return False
 
 
-@check(explained_by=BROKEN)
+@check(explained_by=[*BROKEN, "norm_settings"])
 def eval_mode_ignored(probe: Probe) -> Findings:
     """Dropout or batch statistics stay on in eval mode."""
     call, base = _baseline(probe)
@@ -176,17 +175,13 @@ def examples_mix(probe: Probe) -> Findings:
         )
     if any(op.name in ROUTING and op.learned for op in base.ops):
         raise Skip("examples compete for experts")
-    loader, shapes = probe.train_data, [t.shape for t in fields(probe.batch).values()]
-    stacked = isinstance(loader, DataLoader) and loader.batch_size == size(probe.batch)
-    if isinstance(loader, DataLoader) and loader.collate_fn is not default_collate:
-        stacked &= all(shape[1:2] != shape[:1] for shape in shapes if shape)
-    if not stacked and any(t.shape[:2] == before[0].shape[:2] and before[0].ndim > 2 for t in content):
+    if not probe.stacked and any(t.shape[:2] == before[0].shape[:2] and before[0].ndim > 2 for t in content):
         raise Skip("axis 0 of these batches may be time")
     certain = first is not None and first.name in RECURRENT | {"multi_head_attention_forward", "view", "reshape"}
     message = "examples mix across the batch: changing one changes the outputs of other examples"
     help = "check batch_first, the dim of each softmax, mean and norm, and any view that should be a permute"
     where = f"{first.name} in {first.where}" if first else "model"
-    yield (error if certain and stacked else warning)(message, where, help)
+    yield (error if certain and probe.stacked else warning)(message, where, help)
 
 
 @check(
@@ -210,9 +205,9 @@ def ignored_input(probe: Probe) -> Findings:
         name = f"argument {names[id(given)][3:].strip('[]')} of {base.describe(call.module)}"
         half = given.shape[1] // 2 if given.ndim > 1 else 0
         late = torch.cat([given[:, :half], other[:, half:]], 1) if half else other
-        if not late.equal(given) and _changes(probe, _swap(given, late)):
+        if not late.equal(given) and _changes(probe, swap(given, late)):
             continue
-        if not _changes(probe, _swap(given, other)):
+        if not _changes(probe, swap(given, other)):
             yield warning("the model ignores this input: the output does not depend on it", name, "use it in forward()")
         elif half > 1 and len(call.inputs) == 1 and not late.equal(given):
             message = f"the model ignores the input's later half: the output does not depend on positions {half} and up"
@@ -246,7 +241,7 @@ def no_nonlinearity(probe: Probe) -> Findings:
         return
     a, b = (3 * torch.randn_like(given) for _ in range(2))
     with probe.inference():
-        at_a, at_b, between = (call.run(_swap(given, x)).heads[0].out.float() for x in (a, b, (a + b) / 2))
+        at_a, at_b, between = (call.run(swap(given, x)).heads[0].out.float() for x in (a, b, (a + b) / 2))
     if (at_a + at_b - 2 * between).norm() < 1e-4 * (at_a - at_b).norm():
         message = f"the model has no non-linearity: its {len(hidden) + 1} stacked layers compute one linear function"
         yield warning(message, hidden[-1].where, "put an activation between them; LeakyReLU(True) has a slope of 1")

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batches import device_of, fields, size, transform
+from ..batches import fields
 from ..errors import UserError, unknown
 from ..findings import Skip
 from ..probe import Step, declared, make_step
-from ..probe.sandbox import random_state_kept, sandbox, seed_all, unwrap
+from ..probe.sandbox import unwrap
 from ..probe.scan import Scan
 from ..probe.summary import rms
 from ..probe.terms import Term, find_terms
-from ..probe.trace import NORMS, Op, Trace
-from ..probe.weights import looks_random, looks_trained, matrices
+from ..probe.trace import Op
+from ..probe.weights import plainly_trained
 from .auto import auto
 from .calibrate import Goal, Run, calibrate
 from .layers import Layer, branch_ends, find_layers
@@ -29,22 +29,7 @@ from .runner import prepare
 from .schemes import STRATEGIES, clear_bias, strategy
 from .transfer import Source, load_shallower, load_weights
 
-__all__ = [
-    "Layer",
-    "Plan",
-    "grow",
-    "initialize",
-    "load_weights",
-    "strategy",
-    "device_of",
-    "size",
-    "transform",
-    "random_state_kept",
-    "sandbox",
-    "seed_all",
-    "NORMS",
-    "Trace",
-]
+__all__ = ["Layer", "Plan", "grow", "initialize", "load_weights", "strategy"]
 
 RESIDUAL = ("zero", "tiny", "depth")
 
@@ -76,6 +61,7 @@ def initialize(
     prior_bias: bool | None = None,
     residual: str | None = None,
     pretrained: bool | Iterable[str] = False,
+    adaptive: bool = True,
     verbose: bool = True,
     **options: Any,
 ) -> Plan:
@@ -84,6 +70,7 @@ def initialize(
     `strategy` is "auto", "lsuv" or a name in STRATEGIES, and `options` are its keyword arguments. Each of `rules`
     is {"match": a name pattern, layer type or role, "strategy": ..., **options}; the first that matches a layer wins.
     `prior_bias` starts each head at the targets' prior. `residual` starts branches at "zero", "tiny" or by "depth".
+    Pass `adaptive=False` if you train with SGD: "auto" then leaves out the gains that suit Adam and its kin.
     """
     rules = [dict(rule) for rule in rules]
     prior_bias = strategy == "auto" if prior_bias is None else prior_bias
@@ -122,7 +109,7 @@ def initialize(
                 }
                 spreads = {t.heads[0]: target_spread(t, scan) for t in heads if t.kind == "values"}
                 if strategy == "auto":
-                    auto(rest, trace, ends, spreads, run, kept)
+                    auto(rest, trace, ends, spreads, run, kept, adaptive)
                 elif strategy == "lsuv":
                     calibrate(run, {layer: Goal(1.0) for layer in rest if "_hh" not in layer.name})
                 if residual:
@@ -130,7 +117,7 @@ def initialize(
                 heads = {
                     t: layer for t, layer in heads.items() if prior_bias or (layer in ruled and layer not in by_hand)
                 }
-                _start_at_prior(heads, spreads, scan, run, shrink=strategy != "auto")
+                _start_at_prior(heads, spreads, scan, run, quieten=strategy != "auto")
     rows = [
         (layer.name, layer.scheme, layer.reason) if layer in free else (layer.name, "kept", "frozen or trained")
         for layer in layers
@@ -187,17 +174,12 @@ def _fill(layer: Layer, rule: dict[str, Any], reason: str) -> None:
 
 
 def _kept(model: nn.Module, pretrained: bool | Iterable[str], guess: bool) -> set[Tensor]:
-    """Frozen, loaded and declared weights; and for `auto`, any part of the model that is plainly trained."""
-    modules = list(declared(model, pretrained).values())
-    for part in [model, *model.children()] if guess else ():
-        sample = matrices(part).values()
-        if 2 * sum(w.numel() for w in sample if looks_trained(w)) > sum(w.numel() for w in sample):
-            fresh = [
-                m for m in part.modules() if not list(m.children()) and any(map(looks_random, matrices(m).values()))
-            ]
-            modules += [m for m in part.modules() if not list(m.children()) and m not in fresh]
-    kept: set[Tensor] = {p for module in modules for p in module.parameters()}
-    return kept | {p for p in model.parameters() if not p.requires_grad or getattr(p, "loaded", False)}
+    """Frozen, loaded and declared weights. If none is declared or loaded, `guess` adds those plainly trained."""
+    kept: set[Tensor] = {p for module in declared(model, pretrained).values() for p in module.parameters()}
+    kept |= {p for p in model.parameters() if getattr(p, "loaded", False)}
+    if guess and not kept:
+        kept = plainly_trained(model)
+    return kept | {p for p in model.parameters() if not p.requires_grad}
 
 
 @contextmanager
@@ -229,14 +211,19 @@ def _shrink_branches(ends: Iterable[Op], layers: list[Layer], residual: str) -> 
             layer.scheme, layer.reason = f"{layer.scheme}, times {factor:.2g}", "ends a residual branch"
 
 
-def _start_at_prior(heads: dict[Term, Layer], spreads: dict[Op, float], scan: Scan, run: Run, shrink: bool) -> None:
-    """Add the prior to each head's bias. Large random scores would drown it, so those are scaled down first."""
-    if shrink and heads:
-        outputs = {w: rms(head.out) for head in run(None).heads for w in head.weights}
-    for layer, term in {layer: term for term, layer in reversed(heads.items())}.items():
-        if shrink and outputs.get(layer.weight, 0) > (limit := 0.5 * spreads.get(term.heads[0], 1.0)):
-            layer.scale(limit / outputs[layer.weight])
-        if layer.bias is not None and sum(other is layer for other in heads.values()) == 1:
+def _start_at_prior(heads: dict[Term, Layer], spreads: dict[Op, float], scan: Scan, run: Run, quieten: bool) -> None:
+    """Set each head's bias to the prior. Large random scores would drown it, so those are scaled down first."""
+    if quieten and heads:
+        goals = {
+            layer: Goal(0.5 * spreads.get(term.heads[0], 1.0), longest=rms(layer.weight) * layer.shape[1] ** 0.5)
+            for term, layer in heads.items()
+            if layer.kind == "dense" and layer.weight.any()
+        }
+        for layer in goals:
+            clear_bias(layer)
+        calibrate(run, goals)
+    for term, layer in heads.items():
+        if layer.bias is not None and list(heads.values()).count(layer) == 1:
             with suppress(Skip):
-                layer.bias.copy_(best_bias(term, scan) + (0 if shrink else layer.bias))
+                layer.bias.copy_(best_bias(term, scan))
                 layer.scheme += ", prior bias"

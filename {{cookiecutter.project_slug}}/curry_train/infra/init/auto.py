@@ -24,20 +24,26 @@ SCORES, VALUES = 0.4, 0.2  # a head's logits; a regression head, as a share of t
 OWN_TOKEN = 2.5  # a tied head's logit for the token just read
 RECURRENCE = 0.8  # the gain of the hidden-to-hidden weights
 # How far a small model is sped up. Both fade to 1 as the model grows, since a large one moves fast enough.
-LONGEST_HEAD, HEAD_BUDGET = 8.0, 8000  # a head's row length, and that length times the sum of all fan-ins
-LARGEST_FEATURES, WIDE = 4.0, 2048  # the gain before the head, and the width that needs none
+LONGEST_HEAD, HEAD_BUDGET = 5.0, 8000  # a head's row length, and that length times the sum of all fan-ins
+LARGEST_FEATURES, WIDE = 2.5, 2048  # the gain before the head, and the width that needs none
 
 
 def auto(
-    layers: list[Layer], trace: Trace, ends: dict[Op, Op], spreads: dict[Op, float], run: Run, kept: set[Tensor]
+    layers: list[Layer],
+    trace: Trace,
+    ends: dict[Op, Op],
+    spreads: dict[Op, float],
+    run: Run,
+    kept: set[Tensor],
+    adaptive: bool,
 ) -> None:
     """`ends` maps each residual branch's last layer to its trunk; `spreads` holds each regression head's target std."""
     grafted = any(kept.intersection(op.weights) for op in trace.layers)  # new layers must not disturb trained ones
     branch = 0.0 if grafted else 1 / math.sqrt(len(ends) or 1)
-    boosts: dict[Op, float] = {} if grafted else _boosts(trace, spreads)
-    head_length = (
-        1 if grafted else min(LONGEST_HEAD, max(1, HEAD_BUDGET / (sum(layer.fan_in for layer in layers) or 1)))
-    )
+    bold = adaptive and not grafted
+    boosts = _boosts(trace, spreads) if bold else {}
+    fan_ins = sum(layer.fan_in for layer in layers) or 1
+    head_length = min(LONGEST_HEAD, max(1, HEAD_BUDGET / fan_ins)) if bold else 1
     for op in trace.used:
         if (
             op.name in NORMS
@@ -59,7 +65,7 @@ def auto(
             return Goal(1 / math.sqrt(2)), "gives Q, K or V"
         if layer.role == "head":
             size = VALUES * spreads[op] if op in spreads else SCORES
-            return Goal(size, True, quiet_norm=head_length * math.sqrt(spreads.get(op, 1))), "head"
+            return Goal(size, longest=head_length * math.sqrt(spreads.get(op, 1)), whitened=bold), "head"
         if op in ends:
             trunk = trace.ops.index(ends[op]) if ends[op].func else None
             return Goal(BRANCHES * branch, True, trunk), f"ends one of {len(ends)} residual branches"
@@ -96,7 +102,7 @@ def auto(
 
 def _boosts(trace: Trace, spreads: dict[Op, float]) -> dict[Op, float]:
     """A gain for the layer or norm that feeds a head. Adam moves a narrow head slowly unless its features are large."""
-    boosts = {}
+    boosts: dict[Op, float] = {}
     for head in trace.heads:
         path = head.ancestors(lambda op, head=head: op is head or not (op.layer or op.name in NORMS))[1:]  # type: ignore[misc]
         feeders = [op for op in path if op.layer or op.name in NORMS]

@@ -16,9 +16,7 @@ def targets_by_unit(term: Term, scan: Scan) -> Tensor:
     whole = scan.column(term.field) if term.field else None
     if term.labelled:
         labels = scan.values(term.field) if term.field else term.target.flatten().cpu()
-        return labels[
-            (labels >= 0) & (labels < term.classes) & (labels != term.op.kwargs.get("ignore_index", -100))
-        ].long()
+        return labels[(labels >= 0) & (labels < term.classes) & (labels != term.ignored)].long()
     target = whole if whole is not None and whole[0].numel() * len(term.target) == term.target.numel() else term.target
     if term.target.numel() != head.out.numel():
         return target.detach().float().cpu().reshape(-1, 1)

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, default_collate
 
-from ..batches import device_of, size, take, transform
+from ..batches import device_of, fields, size, take, transform
 from ..errors import unknown
 from ..findings import Skip
 from .sandbox import gradients_kept, seed_all, unwrap
@@ -210,6 +211,14 @@ class Probe:
     def scans(self) -> list[Scan]:
         return [self.train] if self.val_data is None else [self.train, self.val]
 
+    @cached_property
+    def stacked(self) -> bool:
+        """Whether axis 0 of a batch is certainly the examples, and not time or the nodes of a graph."""
+        loader, shapes = self.train_data, [t.shape for t in fields(self.batch).values() if t.ndim]
+        if not isinstance(loader, DataLoader) or loader.batch_size != size(self.batch):
+            return False
+        return loader.collate_fn is default_collate or all(shape[1:2] != shape[:1] for shape in shapes)
+
     def is_fresh(self, op: Op) -> bool:
         return not self.trained.intersection(op.weights)
 
@@ -276,7 +285,7 @@ class Probe:
         lazy = {p: p.detach().clone() for p in self._lazy if not nn.parameter.is_lazy(p)}  # too new to rewind
         try:
             with gradients_kept({*self.parameters.values(), *self.leaves}):
-                return fit(self.parameters, optimizer, (lambda b=b: loss(b) for b in batches), done)  # type: ignore[misc]
+                return fit(self.parameters, optimizer, (lambda b=b: loss(b) for b in batches), done)
         finally:
             self._rewind()
             for p, values in lazy.items():

@@ -96,7 +96,7 @@ def _remember_attributes(item: Any) -> Callable[[], None]:
         vars(item).update(attributes)
         for container, content in containers:
             container.clear()
-            container.update(content)  # type: ignore[arg-type]
+            container.update(content)
 
     return restore
 

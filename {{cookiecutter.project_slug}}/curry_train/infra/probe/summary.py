@@ -12,7 +12,7 @@ def dead_share(op: Op) -> float:
     """The share of a layer's units that are negative, and pass no gradient, for every example."""
     if op.sample is None or op.gradient is None:
         return 0.0
-    return float(((op.sample.amax(0) < 0) & (op.gradient.abs().amax(0) == 0)).float().mean())
+    return float(((op.sample.amax(0) <= 0) & (op.sample.amin(0) < 0) & (op.gradient.abs().amax(0) == 0)).float().mean())
 
 
 def rms(values: Tensor) -> float:

@@ -83,10 +83,14 @@ class Term:
         """Whether the target holds class numbers."""
         return self.kind == "classes" and not self.target.is_floating_point()
 
+    @property
+    def ignored(self) -> int:
+        return self.op.kwargs.get("ignore_index", -100)
+
     @cached_property
     def counted(self) -> Tensor:
         """Which labels the loss counts, flat."""
-        counted = self.target.flatten() != self.op.kwargs.get("ignore_index", -100)
+        counted = self.target.flatten() != self.ignored
         if self.reduced and self.op.kwargs.get("weight") is None:
             return counted
         return counted & (self.rows(self.pull) != 0).any(1)
@@ -99,9 +103,13 @@ class Term:
     @cached_property
     def pull(self) -> Tensor:
         """The gradient of the whole loss at uninformed scores."""
-        scores = self.blank.clone().requires_grad_()
-        loss = self.trace.replay([(self.scores, scores)])(self.trace.result)
-        return torch.autograd.grad(loss, scores)[0] if loss.requires_grad else torch.zeros_like(scores)
+        return self.gradient(self.blank, self.target)
+
+    def gradient(self, scores: Tensor, target: Tensor) -> Tensor:
+        with torch.enable_grad():
+            scores = scores.detach().clone().requires_grad_()
+            loss = self.trace.replay([(self.scores, scores), (self.target, target.detach())])(self.trace.result)
+            return torch.autograd.grad(loss, scores)[0] if loss.requires_grad else torch.zeros_like(scores)
 
     def rows(self, scores: Tensor) -> Tensor:
         return scores.detach().movedim(self.axis, -1).reshape(-1, scores.shape[self.axis])
@@ -165,7 +173,7 @@ def find_terms(trace: Trace) -> list[Term]:
             axis = -1 if op.name == "kl_div" or scores.ndim == 1 else 1
             terms.append(Term(trace, kind, expects, scores, target, op, axis))
     taken = {head for term in terms for head in term.heads}
-    return terms + [term for head in trace.heads if head not in taken and (term := _by_hand(trace, head))]
+    return terms + [term for head in trace.heads if head not in taken and head.out.requires_grad and (term := _by_hand(trace, head))]
 
 
 def _by_hand(trace: Trace, head: Op) -> Term | None:
@@ -176,13 +184,14 @@ def _by_hand(trace: Trace, head: Op) -> Term | None:
             after.add(op)
     size, units = head.out.numel(), head.shape[head.axis]
     if any(
-        op.name in PAIRWISE or op.name.endswith(("_loss", "grad", "multinomial")) or math.prod(op.shape) > size
-        for op in after - {head}
+        op.name.endswith(("_loss", "grad", "multinomial", "cumsum", "cumsumexp")) or math.prod(op.shape) > size
+        for op in after
     ):
-        return None
+        return None  # a stock margin loss, a derivative, a sampled action, a ranking, or pairs of examples
+    compares = any(op.name in PAIRWISE for op in after - {head})
     met = {name for op in after for parent in op.parents if not parent.learned for name in parent.sources}
     candidates = [trace.fields[name] for name in met]
-    for fits in (size, size // units):
+    for fits in (size,) if compares else (size, size // units):
         match [t for t in candidates if t.numel() == fits and (fits == size or t.dtype == torch.long)]:
             case [target] if fits == size:
                 binary = bool(((target == 0) | (target == 1)).all())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -25,10 +26,10 @@ LOOKUPS = {"embedding", "embedding_bag"}
 LAYERS = CONVOLUTIONS | RECURRENT | LOOKUPS | {"linear", "bilinear", "multi_head_attention_forward"}
 PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "mv"}  # layers too, when one factor is a weight
 NORMS = {"batch_norm", "layer_norm", "group_norm", "instance_norm", "rms_norm"}
-SAMPLED = NORMS | {"sigmoid", "tanh"}  # besides the layers
+SAMPLED = NORMS | {"sigmoid", "tanh", "softmax", "scaled_dot_product_attention"}  # besides the layers
 SHAPE_ONLY = {f"{kind}_like" for kind in ("zeros", "ones", "full", "empty", "rand", "randn", "randint")}
 FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}  # the other tensor lends only its shape or type
-LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
+TORCH, OURS = f"{Path(torch.__file__).parent}{os.sep}", str(Path(__file__).parent)
 
 
 class OutOfRange(IndexError):
@@ -131,11 +132,14 @@ class Trace(TorchFunctionMode):
 
     def record(self, run: Callable[[], Any]) -> Trace:
         entering = register_module_forward_pre_hook(lambda module, _: self.stack.append(module))
-        with entering, register_module_forward_hook(self._leave, with_kwargs=True), self:
-            try:
+        leaving = register_module_forward_hook(self._leave, with_kwargs=True)
+        try:
+            with entering, leaving, self:
                 self.result = run()
-            except Exception as failure:
-                self.failure = failure
+        except Exception as failure:
+            self.failure = failure
+        finally:
+            nn.modules.module._global_forward_hooks_with_kwargs.pop(leaving.id, None)  # the handle forgets this one
         return self
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
@@ -145,7 +149,7 @@ class Trace(TorchFunctionMode):
             self.calls.append((module, args, kwargs))
 
     def describe(self, module: nn.Module | None) -> str:
-        name = self.names.get(module, "") or ("model" if module is self.model else "")  # type: ignore[arg-type]
+        name = self.names.get(module, "") or ("model" if module is self.model else "")
         return f"{name} ({type(module).__name__})" if name else "" if module is None else type(module).__name__
 
     def maker(self, tensor: Any) -> Op | None:
@@ -192,10 +196,11 @@ class Trace(TorchFunctionMode):
 
     def _locate(self, op: Op) -> Op:
         frame: Any = sys._getframe(2)
-        while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
+        while frame.f_back and frame.f_code.co_filename.startswith(TORCH):
             frame = frame.f_back
-        op.owned = any(module in self.names for module in self.stack)
-        op.place, op.line = self.describe(op.module), f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
+        if not frame.f_code.co_filename.startswith(OURS):
+            op.line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"  # noqa: PTH119  (Path is slow)
+        op.owned, op.place = any(module in self.names for module in self.stack), self.describe(op.module)
         return op
 
     def _link(self, op: Op) -> None:
@@ -219,6 +224,10 @@ class Trace(TorchFunctionMode):
 
     def _sample(self, op: Op, output: Tensor) -> None:
         if output.layout != torch.strided or output.is_complex():
+            return
+        if op.name == "scaled_dot_product_attention" and len(op.args) > 1:  # the weights, which it never hands out
+            q, k = (t.detach().reshape(-1, *t.shape[-2:])[0, :64].float() for t in op.args[:2])
+            op.sample = (q @ k.T * (op.kwargs.get("scale") or q.shape[1] ** -0.5)).softmax(1)
             return
         op.sample = as_rows(output, op.axis)
         if output.requires_grad:
@@ -295,7 +304,7 @@ class Trace(TorchFunctionMode):
                     args = ((op.out if op.overwritten is None else op.overwritten).detach().clone(), *args[1:])
                 try:
                     out = op.func(*args, **kwargs)
-                except RuntimeError as failure:
+                except (RuntimeError, IndexError) as failure:
                     raise Skip(f"the loss's {op.name} cannot be computed again on other outputs") from failure
                 made = tensors_in([args[0] if out is None else out])
                 values |= {id(old): new for old, new in zip(tensors_in([op.out]), made)}

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from operator import and_
 from typing import Any
 
 import torch
@@ -30,13 +31,15 @@ def rates_ahead(optimizer: Optimizer, scheduler: Any) -> list[list[float]]:
     rates = [[float(group.get("lr") or 0) for group in optimizer.param_groups]]
     if isinstance(scheduler, ReduceLROnPlateau) or getattr(scheduler, "optimizer", None) is not optimizer:
         return rates
+    meant = [bool(group.get("initial_lr", 1)) for group in optimizer.param_groups]  # to start at some point
     for step in range(LONGEST_WARMUP):
         try:
             scheduler.step()
         except (ValueError, TypeError):  # its schedule has ended, or it needs a metric or an epoch
             break
         rates.append([float(group["lr"]) for group in optimizer.param_groups])
-        if step >= 20 and any(rates[0] + rates[1] + rates[-1]) and sum(rates[-1]) <= sum(rates[-20]):
+        waiting = [not (a or b or c) for a, b, c in zip(rates[0], rates[1], rates[-1])]
+        if step >= 20 and not any(map(and_, waiting, meant)) and sum(rates[-1]) <= sum(rates[-20]):
             break
     return rates
 

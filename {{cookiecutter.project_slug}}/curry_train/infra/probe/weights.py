@@ -37,3 +37,21 @@ def looks_trained(weight: Tensor) -> bool:
     return (
         _structure(w) > 1.25 and len(weight.detach()[:64].flatten(1)[:, :64].abs().unique()) > 0.7 * w[:64, :64].numel()
     )
+
+
+def plainly_trained(model: nn.Module) -> set[Tensor]:
+    """The parameters of the model, or of its parts, where most matrices look trained; less any layer that is new."""
+    found: set[Tensor] = set()
+    for part in (model, *model.children()):
+        sample = matrices(part).values()
+        if 2 * sum(w.numel() for w in sample if looks_trained(w)) > sum(w.numel() for w in sample):
+            found.update(p for module in part.modules() if not _is_new(module) for p in module.parameters(False))
+    return found
+
+
+def _is_new(module: nn.Module) -> bool:
+    """Whether its weight is random, and still within the bounds of PyTorch's default."""
+    weight = module._parameters.get("weight")
+    if weight is None or nn.parameter.is_lazy(weight) or weight.ndim < 2:
+        return False
+    return looks_random(weight) and 0.9 < float(weight.detach().abs().max()) * weight[0].numel() ** 0.5 <= 1

@@ -1,0 +1,69 @@
+"""Plain faults, which cover the checks that the subtler cases do not reach."""
+
+import torch
+import torch.nn.functional as F
+from setups import Net, digits, fault, mlp, setup
+from torch import nn
+
+
+@fault(r"out of range")
+def one_late_label_beyond_the_head():
+    data = digits()
+    data[3][-1] = 10
+    return setup(mlp(), data)
+
+
+@fault(r"dtype")
+def inputs_in_double_precision():
+    x, y, vx, vy = digits()
+    return setup(mlp(), (x.double(), y, vx.double(), vy))
+
+
+@fault(r"scalar")
+def loss_left_unreduced():
+    return setup(mlp(), digits(), nn.CrossEntropyLoss(reduction="none"))
+
+
+@fault(r"cut off")
+def loss_on_the_predicted_class():
+    return setup(mlp(), digits(), lambda out, y: F.mse_loss(out.argmax(1).float(), y.float()))
+
+
+@fault(r"parameter.*not finite")
+def bias_of_minus_infinity():
+    model = mlp()
+    model[-1].bias.data[3] = -torch.inf
+    return setup(model, digits())
+
+
+@fault(r"not finite.*log")
+def log_of_raw_scores():
+    return setup(mlp(), digits(), lambda out, y: -out.log().gather(1, y[:, None]).mean())
+
+
+@fault(r"unbounded")
+def true_class_score_maximized_with_no_softmax():
+    return setup(mlp(), digits(), lambda out, y: -out.gather(1, y[:, None]).mean())
+
+
+@fault(r"never uses")
+def layer_never_called():
+    return setup(Net(lambda m, x: m.net(x), net=mlp(), extra=nn.Linear(10, 10)), digits())
+
+
+@fault(r"no batches")
+def empty_validation_loader():
+    return setup(mlp(), digits(), val_data=[])
+
+
+@fault(r"overfit")
+def only_a_gain_is_trainable():
+    model = Net(lambda m, x: m.net(x) * m.gain, net=mlp().requires_grad_(False), gain=nn.Parameter(torch.ones(())))
+    return setup(model, digits())
+
+
+@fault(r"frozen")
+def head_frozen_in_place_of_the_body():
+    model = mlp()
+    model[-1].requires_grad_(False)
+    return setup(model, digits())
