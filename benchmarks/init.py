@@ -16,7 +16,21 @@ from torch import nn
 from curry_train.infra.init import initialize
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "casebook"))
-from setups import VOCAB, Net, cancer, cnn, diabetes, digits, gpt, images, masks, mlp, rare_eights, rows, text, token_loss
+from setups import (
+    VOCAB,
+    Net,
+    cancer,
+    cnn,
+    diabetes,
+    digits,
+    gpt,
+    images,
+    mlp,
+    rare_eights,
+    rows,
+    text,
+    token_loss,
+)
 
 RIVALS = ["default", "xavier", "kaiming", "orthogonal", "lsuv package"]
 LIMIT = 600  # steps; a run that misses the target counts as this many

@@ -68,14 +68,18 @@ def small_gpt(text):
 
     for step in range(2000):
         for group in optimizer.param_groups:
-            group["lr"] = 1e-5 * (step + 1) if step < 100 else 1e-4 + 9e-4 * math.cos((step - 100) / 3800 * math.pi) ** 2
+            group["lr"] = (
+                1e-5 * (step + 1) if step < 100 else 1e-4 + 9e-4 * math.cos((step - 100) / 3800 * math.pi) ** 2
+            )
         optimizer.zero_grad()
         loss(train.unfold(0, 65, 1)[torch.randint(len(train) - 64, (12,))]).backward()
         nn.utils.clip_grad_norm_(named.values(), 1.0)
         optimizer.step()
     with torch.no_grad():
         windows = val.unfold(0, 65, 64)
-        return sum(float(loss(part)) * len(part) for part in windows.split(12)) / len(windows), time.perf_counter() - start
+        return sum(float(loss(part)) * len(part) for part in windows.split(12)) / len(
+            windows
+        ), time.perf_counter() - start
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from scripts import bare_loop, lightning_loop, small_gpt
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -25,6 +24,7 @@ from curry_train import train
 from curry_train.cli import compose
 from curry_train.infra.preflight import preflight
 from curry_train.infra.task import Task
+from scripts import bare_loop, lightning_loop, small_gpt
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "casebook"))
 
@@ -156,10 +156,16 @@ def our_loop(batch_size, steps, **model):
 
 
 def loops():
+    import libraries  # noqa: F401  (it makes torchvision, which Lightning imports, load beside a CPU torch)
+
     data, wide = Blobs().read()[0], {"width": 2048, "depth": 3}
     with quiet():
         small = [
-            (our_loop(128, 3000), bare_loop(network(), data, 128, 3000), lightning_loop(network(), data, 128, 3000, "."))
+            (
+                our_loop(128, 3000),
+                bare_loop(network(), data, 128, 3000),
+                lightning_loop(network(), data, 128, 3000, "."),
+            )
             for _ in range(5)
         ]
         heavy = [(our_loop(1024, 60, **wide), bare_loop(network(**wide), data, 1024, 60)) for _ in range(3)]

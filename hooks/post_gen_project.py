@@ -24,8 +24,8 @@ def keep_only(starter: str) -> None:
         edit(Path("README.md"), rf"^\|.*task={other}.*\n", "")
     if starter != "table":
         shutil.rmtree(PACKAGE / "infra/tables")
-        for path in ("pyproject.toml", "constraints.txt"):
-            edit(Path(path), r"^.*polars.*\n", "")
+        for name in ("pyproject.toml", "constraints.txt"):
+            edit(Path(name), r"^.*polars.*\n", "")
     if starter not in ("table", "images"):
         (PACKAGE / "infra/spreadsheet.py").unlink()
 
@@ -40,7 +40,11 @@ if ANSWERS["starters"] != "all":
     keep_only(ANSWERS["starters"])
 if PACKAGE.name != SLUG:
     folders = (PACKAGE, Path("tests"), Path("scripts"))
-    for path in [Path("README.md"), Path("pyproject.toml"), *(path for folder in folders for path in folder.rglob("*"))]:
+    for path in [
+        Path("README.md"),
+        Path("pyproject.toml"),
+        *(path for folder in folders for path in folder.rglob("*")),
+    ]:
         if path.suffix in TEXT_FILES:
             edit(path, r"\bcurry_train\b", SLUG)
     PACKAGE.rename(SLUG)

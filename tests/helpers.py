@@ -66,7 +66,9 @@ class Noisy(Dataset):
     def __init__(self, count, seed, noise):
         dice = torch.Generator().manual_seed(seed)
         self.x, self.noise = torch.randn(count, 6, 8, generator=dice), noise
-        self.y = self.x[..., :3].argmax(-1).masked_fill(torch.arange(6) > torch.randint(6, (count, 1), generator=dice), -100)
+        self.y = (
+            self.x[..., :3].argmax(-1).masked_fill(torch.arange(6) > torch.randint(6, (count, 1), generator=dice), -100)
+        )
 
     def __len__(self):
         return len(self.x)

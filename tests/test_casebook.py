@@ -17,5 +17,11 @@ def test_small_cases_and_that_every_check_both_fires_and_passes():
     wrong = {name: str(report) for name, (outcome, report) in outcomes.items() if outcome not in ("named", "clean")}
     assert not wrong
     fired = {report.findings[0].check for _, report in outcomes.values() if report.findings}
-    passed = {r.check for outcome, report in outcomes.values() if outcome == "clean" for r in report.results if r.status == "passed"}
+    passed = {
+        r.check
+        for outcome, report in outcomes.values()
+        if outcome == "clean"
+        for r in report.results
+        if r.status == "passed"
+    }
     assert not {check.name for check in STAGE_1 + STAGE_2} - (fired & passed)

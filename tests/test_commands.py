@@ -44,7 +44,14 @@ def test_the_default_run_reaches_97_percent_and_tells_wandb_offline(tmp_path):
     assert last["step"] == 2000 and last["val/accuracy"] >= 0.97
     [log] = Path("run").glob("wandb/offline-run-*/*.wandb")
     sent = log.read_bytes()
-    for text in ("max_steps", "val/accuracy", "preflight/passed", "gradients/head.weight", "dead_units/", "update_ratio/"):
+    for text in (
+        "max_steps",
+        "val/accuracy",
+        "preflight/passed",
+        "gradients/head.weight",
+        "dead_units/",
+        "update_ratio/",
+    ):
         assert text.encode() in sent
     page = Path("run/report.html").read_text()
     assert all(text in page for text in ("val/accuracy", "activation spread", "overfitting", "data:image/png"))
@@ -73,7 +80,9 @@ def test_the_seed_alone_decides_the_bits(command):
     assert read_rows(Path("a")) != read_rows(Path("c"))
 
 
-@pytest.mark.parametrize("name", ["xavier", "xavier_normal", "kaiming", "kaiming_uniform", "orthogonal", "lecun", "lsuv", "default"])
+@pytest.mark.parametrize(
+    "name", ["xavier", "xavier_normal", "kaiming", "kaiming_uniform", "orthogonal", "lecun", "lsuv", "default"]
+)
 def test_each_strategy_passes_preflight_from_config(command, name):
     assert "errors 0, warnings 0" in command(f"init={name}", "preflight.only=true", *QUICK)
 
@@ -100,7 +109,10 @@ def test_a_mistyped_key_or_value_is_named(command, argument, named):
     assert named in command(*QUICK, argument, ok=False)
 
 
-@given(st.text(st.characters(exclude_categories=["Cc", "Cs"]), min_size=1) | st.sampled_from(["${oc.env:HOME}", "a\\${b}\\", "12"]))
+@given(
+    st.text(st.characters(exclude_categories=["Cc", "Cs"]), min_size=1)
+    | st.sampled_from(["${oc.env:HOME}", "a\\${b}\\", "12"])
+)
 def test_users_text_stays_text_in_the_config(text):
     text = f"x{text}"
     assert compose("task=table", f"task.target={text}")["task"]["target"] == text

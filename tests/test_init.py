@@ -7,7 +7,21 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from score import load
-from setups import Net, cnn, diabetes, digits, gpt, images, mlp, rare_eights, resnet, setup, text, token_loss, trained_mlp
+from setups import (
+    Net,
+    cnn,
+    diabetes,
+    digits,
+    gpt,
+    images,
+    mlp,
+    rare_eights,
+    resnet,
+    setup,
+    text,
+    token_loss,
+    trained_mlp,
+)
 from torch import nn
 
 from curry_train.infra.errors import UserError
@@ -112,8 +126,18 @@ def test_preflight_is_quiet_after_auto(case):
     assert not preflight(**vars(s), verbose=False).findings
 
 
-@pytest.mark.parametrize("name", ["every_parameter_zero", "unit_normal_weights", "thirty_relu_layers_at_default_init", "twelve_sigmoid_layers",
-    "unit_normal_embedding_tied_to_the_head", "negative_biases_kill_the_relus", "regression_targets_far_from_the_output"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "every_parameter_zero",
+        "unit_normal_weights",
+        "thirty_relu_layers_at_default_init",
+        "twelve_sigmoid_layers",
+        "unit_normal_embedding_tied_to_the_head",
+        "negative_biases_kill_the_relus",
+        "regression_targets_far_from_the_output",
+    ],
+)
 def test_auto_cures_bad_starts(name):
     [case] = [case for case in load(["faults"]) if case.name == name]
     start(s := case.build(0))

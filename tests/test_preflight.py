@@ -172,7 +172,10 @@ def test_a_raising_forward_names_the_module_and_the_shapes():
 
 def test_independent_faults_are_each_reported():
     x, y, *_ = digits()
-    assert names(run(setup(mlp(64, 10, nn.Softmax(1)), (x, y, x[:200], y[:200])))) == ["softmax_before_loss", "validation_overlap"]
+    assert names(run(setup(mlp(64, 10, nn.Softmax(1)), (x, y, x[:200], y[:200])))) == [
+        "softmax_before_loss",
+        "validation_overlap",
+    ]
 
 
 def test_ignoring_thresholds_and_unknown_names():
@@ -205,7 +208,12 @@ def test_users_checks_can_find_assert_skip_and_crash(registry):
 
     report = run(setup(mlp(), digits()))
     statuses = {result.check: result.status for result in report.results}
-    assert [statuses[name] for name in ("finds", "asserts", "skips", "crashes")] == ["failed", "failed", "skipped", "crashed"]
+    assert [statuses[name] for name in ("finds", "asserts", "skips", "crashes")] == [
+        "failed",
+        "failed",
+        "skipped",
+        "crashed",
+    ]
     assert all(text in str(report) for text in ("1438 examples", "skipped skips: not today", "ZeroDivisionError"))
 
 
@@ -226,7 +234,9 @@ def test_cross_entropy_expects_ln_c_however_it_is_set(classes, reduction, smooth
     y = torch.randint(classes, (64,)).masked_fill(ignoring & (torch.arange(64) < 20), -100)
     loss_fn = nn.CrossEntropyLoss(reduction=reduction, label_smoothing=smoothing)
     count = int((y >= 0).sum()) if reduction == "sum" else 1
-    assert initial(quiet_head(classes), torch.randn(64, 8), y, loss_fn)["expected"] == pytest.approx(count * math.log(classes), rel=1e-4)
+    assert initial(quiet_head(classes), torch.randn(64, 8), y, loss_fn)["expected"] == pytest.approx(
+        count * math.log(classes), rel=1e-4
+    )
 
 
 def test_each_loss_has_its_uninformed_level():

@@ -31,7 +31,10 @@ def assert_close_runs(a, b):
 
 @given(st.integers(1, 40), st.integers(6, 20), st.integers(1, 3), st.integers(1, 2))
 def test_ranks_share_out_each_epoch_exactly(count, batch_size, size, accumulate):
-    reader, worlds = Reader(TensorDataset(torch.arange(count)), default_collate, 0, 0), [World(torch.device("cpu"), r, size) for r in range(size)]
+    reader, worlds = (
+        Reader(TensorDataset(torch.arange(count)), default_collate, 0, 0),
+        [World(torch.device("cpu"), r, size) for r in range(size)],
+    )
     steps = zip(*(reader.steps(range(1, count + 1), batch_size, accumulate, world) for world in worlds))
     seen = torch.cat([part[0] for ranks in steps for parts in ranks for part in parts])
     assert seen.view(batch_size, count).sort().values.equal(torch.arange(count).expand(batch_size, -1))

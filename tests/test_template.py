@@ -12,11 +12,16 @@ import pytest
 from helpers import PROJECT, ROOT, python
 
 BARE = {"PYTHONPATH": ""}  # so that only the generated package can be imported
-AWKWARD = "Zoë's \"best\" \\ net 🍛 '''\"\"\" $(rm) curry_train"
+AWKWARD = 'Zoë\'s "best" \\ net 🍛 \'\'\'""" $(rm) curry_train'
 
 
 def git(*arguments, cwd):
-    subprocess.run(["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *arguments], cwd=cwd, check=True, capture_output=True)
+    subprocess.run(
+        ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *arguments],
+        cwd=cwd,
+        check=True,
+        capture_output=True,
+    )
 
 
 def commit(folder):
@@ -35,7 +40,9 @@ def repository(tmp_path):
 
 def generate(source, *answers, ok=True):
     Path("settings.yaml").write_text(f"cookiecutters_dir: {Path('clones').absolute()}\nreplay_dir: replay\n")
-    return python("-m", "cookiecutter", "--config-file=settings.yaml", "--no-input", "-o", "out", source, *answers, cwd=".", ok=ok)
+    return python(
+        "-m", "cookiecutter", "--config-file=settings.yaml", "--no-input", "-o", "out", source, *answers, cwd=".", ok=ok
+    )
 
 
 def lint_and_test(project):
@@ -54,11 +61,23 @@ def test_the_default_project_from_a_path():
 
 def test_another_slug_from_a_git_url_builds_a_wheel_that_trains_anywhere(repository):
     slug = "a_rather_long_name_for_a_lab_project"
-    generate(f"git+file://{repository}", f"project_slug={slug}", f"description={AWKWARD}", f"project_name={AWKWARD}", "author=Zoë 🍛")
+    generate(
+        f"git+file://{repository}",
+        f"project_slug={slug}",
+        f"description={AWKWARD}",
+        f"project_name={AWKWARD}",
+        "author=Zoë 🍛",
+    )
     project = Path("out", slug)
     metadata = tomllib.loads((project / "pyproject.toml").read_text())["project"]
     assert (metadata["name"], metadata["description"], metadata["authors"]) == (slug, AWKWARD, [{"name": "Zoë 🍛"}])
-    assert not [p for p in project.rglob("*") if p.is_file() and b"curry_train" in p.read_bytes().replace(AWKWARD.encode(), b"") and p.name != "pyproject.toml"]
+    assert not [
+        p
+        for p in project.rglob("*")
+        if p.is_file()
+        and b"curry_train" in p.read_bytes().replace(AWKWARD.encode(), b"")
+        and p.name != "pyproject.toml"
+    ]
     lint_and_test(project)
     python("-m", "build", "--wheel", cwd=project)
     [wheel] = project.glob("dist/*.whl")
@@ -66,7 +85,9 @@ def test_another_slug_from_a_git_url_builds_a_wheel_that_trains_anywhere(reposit
     python("-m", "pip", "install", "--no-deps", "--target=site", wheel, cwd=".")
     Path("elsewhere").mkdir()
     site = Path("site").absolute()
-    assert "trained to step 20" in python(site / "bin" / slug, "experiment=debug", cwd="elsewhere", PYTHONPATH=str(site))
+    assert "trained to step 20" in python(
+        site / "bin" / slug, "experiment=debug", cwd="elsewhere", PYTHONPATH=str(site)
+    )
 
 
 @pytest.mark.parametrize("starter", ["digits", "table", "images", "text"])
@@ -82,7 +103,10 @@ def test_the_questions_can_be_answered(tmp_path):
     assert Path("lab/README.md").read_text().startswith("# Lab\n") and not Path("lab/lab/tasks/text.py").exists()
 
 
-@pytest.mark.parametrize(("slug", "reason"), [("class", "keyword"), ("3d", "imported"), ("a-b", "imported"), ("json", "shadow"), ("torch", "shadow")])
+@pytest.mark.parametrize(
+    ("slug", "reason"),
+    [("class", "keyword"), ("3d", "imported"), ("a-b", "imported"), ("json", "shadow"), ("torch", "shadow")],
+)
 def test_a_bad_slug_is_refused_and_leaves_nothing(slug, reason):
     assert reason in generate(ROOT, f"project_slug={slug}", ok=False)
     assert not list(Path("out").iterdir())
@@ -90,7 +114,9 @@ def test_a_bad_slug_is_refused_and_leaves_nothing(slug, reason):
 
 def test_cruft_brings_a_later_check_into_a_changed_project(repository, tmp_path):
     home = {"HOME": str(tmp_path)}
-    python("-m", "cruft", "create", repository, "--no-input", "--extra-context", '{"project_slug": "lab"}', cwd=".", **home)
+    python(
+        "-m", "cruft", "create", repository, "--no-input", "--extra-context", '{"project_slug": "lab"}', cwd=".", **home
+    )
     Path("lab/lab/checks.py").write_text("# mine\n")
     commit("lab")
     with (repository / PROJECT.name / "curry_train/infra/checks/model.py").open("a") as file:

@@ -60,7 +60,9 @@ def sorted_data(probe: Probe) -> Findings:
         _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
         differ = 1 - float((counts / len(labels)).square().sum())  # how often two labels would, by chance
         lag = max(probe.train.sizes[0], 8)  # past the runs that a class-balanced sampler makes within a batch
-        clumped = len(labels) > 8 * lag and all((classes[k:] != classes[:-k]).float().mean() < 0.6 * differ for k in (lag, lag + 1))
+        clumped = len(labels) > 8 * lag and all(
+            (classes[k:] != classes[:-k]).float().mean() < 0.6 * differ for k in (lag, lag + 1)
+        )
         monotone = bool((classes.diff() >= 0).all() or (classes.diff() <= 0).all())
         if differ * len(labels) > 10 and (monotone or (clumped and differ * len(labels) > 50)):
             changes = int(classes.diff().count_nonzero())

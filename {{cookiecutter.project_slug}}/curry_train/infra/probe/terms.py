@@ -173,7 +173,9 @@ def find_terms(trace: Trace) -> list[Term]:
             axis = -1 if op.name == "kl_div" or scores.ndim == 1 else 1
             terms.append(Term(trace, kind, expects, scores, target, op, axis))
     taken = {head for term in terms for head in term.heads}
-    return terms + [term for head in trace.heads if head not in taken and head.out.requires_grad and (term := _by_hand(trace, head))]
+    return terms + [
+        term for head in trace.heads if head not in taken and head.out.requires_grad and (term := _by_hand(trace, head))
+    ]
 
 
 def _by_hand(trace: Trace, head: Op) -> Term | None:
