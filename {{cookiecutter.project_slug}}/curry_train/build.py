@@ -35,7 +35,8 @@ def instantiate(section: str, options: dict[str, Any], /, **offered: Any) -> Any
     return construct(target, section, options, **offered)
 
 
-def make_task(options: dict[str, Any], facts: dict[str, Any]) -> Task:
+def make_task(options: dict[str, Any], facts: dict[str, Any], seed: int) -> Task:
+    seed_all(seed)  # in case its constructor splits the data
     task = instantiate("task", options)
     task.facts = dict(facts)
     return task
@@ -43,14 +44,15 @@ def make_task(options: dict[str, Any], facts: dict[str, Any]) -> Task:
 
 def restore(state: dict[str, Any], device: torch.device) -> tuple[Task, nn.Module]:
     """A checkpoint's task and trained model, without reading any data."""
-    task = make_task(state["config"]["task"], state["facts"])
+    task = make_task(state["config"]["task"], state["facts"], state["config"]["seed"])
     model = instantiate("model", state["config"]["model"], **task.facts.get("sizes", {}))
     model.load_state_dict(state["model"])
     return task, model.to(device).eval()
 
 
-def read_again(task: Task) -> tuple[Any, Any]:
-    """Read the data that the task's facts came from. Other data would be split otherwise, and so leak."""
+def read_data(task: Task, seed: int) -> tuple[Any, Any]:
+    """The same splits whenever a run reads them. Other data or another seed would put training rows in validation."""
+    seed_all(seed)
     before, datasets = task.facts.get("fingerprint"), task.read()
     if before is not None and before != task.facts["fingerprint"]:
         raise UserError("the data at task.path has changed since this run was trained; use finetune= for new data")
@@ -119,9 +121,9 @@ def build(config: Config, world: World, resumed: dict[str, Any] | None = None) -
     # Fine-tuning keeps the earlier preprocessing, and the earlier labels unless some layer starts anew.
     dropped = ("fingerprint", *(["target"] if config.fresh else []))
     facts = resumed["facts"] if resumed else {k: v for k, v in earlier.get("facts", {}).items() if k not in dropped}
-    seed_all(config.seed)
-    task = make_task(config.task, facts)
-    train, val = (Reader(part, task.collate, config.seed, config.trainer.workers) for part in read_again(task))
+    task = make_task(config.task, facts, config.seed)
+    datasets = read_data(task, config.seed)
+    train, val = (Reader(part, task.collate, config.seed, config.trainer.workers) for part in datasets)
     seed_all(config.seed)
     model = instantiate("model", config.model, **task.facts.get("sizes", {}))
     if resumed:
@@ -133,6 +135,8 @@ def build(config: Config, world: World, resumed: dict[str, Any] | None = None) -
 
 def parse(raw: dict[str, Any]) -> Config:
     """Check every key and value, and make the data's path absolute, so that the run folder is enough later."""
+    if "_target_" not in raw["task"] or "model" not in raw:
+        raise UserError("a task's config needs `# @package _global_` as its first line, then `task:` and `model:`")
     if isinstance(path := raw["task"].get("path"), str):
         raw["task"]["path"] = str(Path(path).expanduser().absolute())
     if not 0 <= (config := construct(Config, "", raw)).seed < 2**63:

@@ -13,6 +13,7 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from curry_train.infra import sweep
 from curry_train.infra.errors import UserError
@@ -65,7 +66,7 @@ def _show(failure: Exception) -> None:
 def clean_exit() -> Iterator[None]:
     try:
         yield
-    except (UserError, PreflightError, OSError) as failure:
+    except (UserError, PreflightError, OSError, OmegaConfBaseException) as failure:
         _show(failure)
         sys.exit(1)
     except KeyboardInterrupt:

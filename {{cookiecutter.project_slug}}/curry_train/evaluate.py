@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from curry_train.build import read_again, restore
+from curry_train.build import read_data, restore
 from curry_train.cli import call
 from curry_train.infra.checkpoint import read
 from curry_train.infra.data import Reader
@@ -18,7 +18,7 @@ def evaluate(run_dir: str, checkpoint: str = "best", path: str | None = None) ->
         config["task"]["path"] = str(Path(path).expanduser())
     with join("auto") as world:
         task, model = restore(state, world.device)
-        data = Reader(read_again(task)[1], task.collate, config["seed"], options["workers"])
+        data = Reader(read_data(task, config["seed"])[1], task.collate, config["seed"], options["workers"])
         metrics = validate(task, model, data, -(-options["batch_size"] // options["accumulate"]), world)
         print(json.dumps({"step": state["step"], **metrics}))
     return metrics
