@@ -42,7 +42,7 @@ def lightning_loop(model, dataset, batch_size, steps, folder):
 
     options = {"enable_checkpointing": False, "enable_model_summary": False, "default_root_dir": folder}
     module, loader = Module(), DataLoader(dataset, batch_size, shuffle=True, drop_last=True)
-    lightning.Trainer(max_steps=steps, log_every_n_steps=20, **options).fit(module, loader)
+    lightning.Trainer(max_steps=steps, **options).fit(module, loader)
     return steps / (time.perf_counter() - module.start)
 
 

@@ -13,6 +13,8 @@ from helpers import TOY, TRAIN, Toy, assert_same_run, finish, python, start, wai
 
 from curry_train.cli import compose
 from curry_train.infra import checkpoint
+from curry_train.infra.data import mix
+from curry_train.infra.engine import Engine
 from curry_train.infra.errors import UserError
 from curry_train.infra.run import read_rows
 from curry_train.train import train
@@ -102,9 +104,9 @@ def test_an_old_run_is_never_overwritten():
 
 def test_a_resumed_model_is_not_judged_as_a_fresh_one(capsys):
     train(compose("wandb.mode=disabled", "trainer.max_steps=300"))
-    train(compose("wandb.mode=disabled", "trainer.max_steps=320", "resume=latest"))
+    train(compose("wandb.mode=disabled", "trainer.max_steps=350", "resume=latest"))
     assert capsys.readouterr().out.count("errors 0, warnings 0") == 2
-    assert [row["step"] for row in read_rows(next(Path("runs").iterdir()))] == list(range(20, 321, 20))
+    assert [row["step"] for row in read_rows(next(Path("runs").iterdir()))] == list(range(50, 351, 50))
 
 
 def spoil(monkeypatch, when, change):
@@ -119,10 +121,22 @@ def spoil(monkeypatch, when, change):
     monkeypatch.setattr(Toy, "step", step)
 
 
-@pytest.mark.parametrize("optimizer", ["AdamW", "RMSprop"])
-def test_a_nan_is_skipped_and_its_step_and_layer_named(monkeypatch, capsys, optimizer):
-    from curry_train.infra.data import mix
+def skip_on_device(monkeypatch):
+    """Take the branch that CUDA takes. The CPU's fused Adam obeys the same attributes."""
+    monkeypatch.setattr(Engine, "skips_on_device", property(lambda _: True, lambda *_: None), raising=False)
 
+
+def test_the_step_that_never_waits_clips_alike(monkeypatch):
+    train(compose(*SHORT, "trainer.clip=0.01", "optimizer.eps=1e-3", "run_dir=waits"))
+    skip_on_device(monkeypatch)
+    train(compose(*SHORT, "trainer.clip=0.01", "optimizer.eps=1e-3", "run_dir=never"))
+    torch.testing.assert_close(weights("waits"), weights("never"))
+
+
+@pytest.mark.parametrize(("optimizer", "on_device"), [("AdamW", False), ("AdamW", True), ("RMSprop", False)])
+def test_a_nan_is_skipped_and_its_step_and_layer_named(monkeypatch, capsys, optimizer, on_device):
+    if on_device:
+        skip_on_device(monkeypatch)
     spoil(monkeypatch, lambda seed, _: seed == mix(0, 13, 0), lambda out: out * torch.nan)
     train(compose(*SHORT, "model.norm=true", f"optimizer._target_=torch.optim.{optimizer}", "run_dir=run"))
     assert "step 13 was skipped: the loss is not finite, first at 1.0 (Linear)" in capsys.readouterr().err

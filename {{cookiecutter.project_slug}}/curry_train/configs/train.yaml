@@ -39,7 +39,7 @@ trainer:
   clip: 1.0 # the largest gradient norm, or null
   monitor: val/loss # picks the best checkpoint
   patience: null # stop after this many validations without a better one
-  log_every: 20
+  log_every: 50
   validate_every: 200
   watch_every: 500 # histograms and layer statistics, to W&B
   checkpoint_every: 500

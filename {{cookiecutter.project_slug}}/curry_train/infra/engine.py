@@ -1,8 +1,8 @@
-"""One optimizer step, on any number of processes, that never waits for the device and never applies a bad gradient."""
+"""One optimizer step, on any number of processes, that never applies a bad gradient."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -45,6 +45,7 @@ class Engine:
             model.train()
         self.parallel = world.spread(model, options.strategy, options.unused_parameters)
         self.runner: Any = torch.compile(self.parallel) if options.compile else self.parallel
+        self.unsynced = getattr(self.parallel, "no_sync", nullcontext)
         self.sharded = world.size > 1 and options.strategy == "fsdp"
         self.optimizer = make_optimizer()  # after sharding, which replaces the parameters
         self.scheduler = schedule(self.optimizer, options)
@@ -53,19 +54,15 @@ class Engine:
         saved = model.state_dict()
         self.statistics = [name for name, t in model.named_buffers() if name in saved and t.dtype != torch.bool]
         fused = isinstance(self.optimizer, torch.optim.Adam | torch.optim.AdamW) and self.optimizer.defaults["fused"]
-        self.skips_on_device = fused and not self.sharded and world.device.type != "mps"
+        self.skips_on_device = fused and not self.sharded and world.device.type == "cuda"  # only there is a wait costly
 
     def loss(self, batch: Any) -> Tensor:
-        batch = (
-            batch
-            if self.world.device.type == "cpu"
-            else transform(lambda t: t.to(self.world.device, non_blocking=True), batch)
-        )
+        device = self.world.device
+        if device.type != "cpu":
+            batch = transform(lambda t: t.to(device, non_blocking=True), batch)
         if self.options.precision == "fp32":
             return self.task.step(self.runner, batch)
-        with torch.autocast(
-            self.world.device.type, torch.bfloat16 if self.options.precision == "bf16" else torch.float16
-        ):
+        with torch.autocast(device.type, torch.bfloat16 if self.options.precision == "bf16" else torch.float16):
             return self.task.step(self.runner, batch)
 
     def shares(self, batches: list[Any]) -> list[float]:
@@ -82,7 +79,7 @@ class Engine:
             p.grad = None
         losses = []
         for index, (batch, share) in enumerate(zip(batches, self.shares(batches)), 1):
-            with self._unsynced() if index < len(batches) else nullcontext():
+            with self.unsynced() if index < len(batches) else nullcontext():
                 loss = self.loss(batch)
                 if share != 1:
                     loss = loss * share if share else loss.nan_to_num() * 0  # the mean of no labels is NaN
@@ -90,44 +87,41 @@ class Engine:
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
 
-    def _unsynced(self) -> AbstractContextManager[Any]:
-        return getattr(self.parallel, "no_sync", nullcontext)()
+    def remember_statistics(self) -> Callable[[Tensor | bool], None]:
+        """Returns a function that puts the running statistics back, if its argument is true."""
+        before = {name: self.model.get_buffer(name).clone() for name in self.statistics}
 
-    @contextmanager
-    def statistics_kept(self) -> Iterator[list[Tensor]]:
-        """Restore the running statistics where the condition that the block appends holds."""
-        before, spoiled = [self.model.get_buffer(name).clone() for name in self.statistics], list[Tensor]()
-        yield spoiled
-        for name, old in zip(self.statistics, before):
-            torch.where(spoiled[0], old, new := self.model.get_buffer(name), out=new)
+        def restore(wanted: Tensor | bool) -> None:
+            for name, old in before.items():
+                now = self.model.get_buffer(name)
+                torch.where(torch.as_tensor(wanted, device=now.device), old, now, out=now)
 
-    def step(self, step: int, batches: list[Any]) -> Tensor:
-        """Returns this rank's loss and the gradient norm, still on the device. The norm is NaN if the step was skipped."""
-        with self.statistics_kept() as spoiled:
-            loss = self.backward(step, batches).float()
-            self.scaler.unscale_(self.optimizer)
-            gradients = [
-                p.grad.coalesce().values() if p.grad.is_sparse else p.grad
-                for p in self.parameters
-                if p.grad is not None
-            ]
-            norm = whole(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))).float()
-            if self.world.size == 1:  # elsewhere the ranks have to agree, and only the gradient is shared
-                norm = norm + 0 * loss
-            spoiled.append(bad := ~norm.isfinite())
-        excess = (norm / self.options.clip).clamp_(min=1) if self.options.clip else None
-        if self.skips_on_device:
-            vars(self.optimizer).update(found_inf=bad.float(), grad_scale=excess)  # how GradScaler steers fused Adam
+        return restore
+
+    def step(self, step: int, batches: list[Any]) -> tuple[Tensor, Tensor]:
+        """Returns this rank's loss and the gradient norm, still on the device. Skipped if either is not finite."""
+        restore_statistics = self.remember_statistics()
+        loss = self.backward(step, batches)
+        self.scaler.unscale_(self.optimizer)
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        norms = torch._foreach_norm([g.coalesce().values() if g.is_sparse else g for g in gradients])
+        norm = whole(torch.linalg.vector_norm(torch.stack(norms)))
+        health = norm + loss if self.world.size == 1 else norm  # ranks have to agree, and share only the gradient
+        clip = self.options.clip or math.inf
+        if self.skips_on_device:  # through the two attributes by which GradScaler steers fused Adam
+            restore_statistics(bad := ~health.isfinite())
+            vars(self.optimizer).update(found_inf=bad.float(), grad_scale=(norm.float() / clip).clamp_(min=1))
             self.optimizer.step()
-        elif not bad:
-            for p in self.parameters if excess is not None and excess > 1 else ():
-                if p.grad is not None:
-                    p.grad.div_(float(excess))  # type: ignore[arg-type]
+        elif math.isfinite(health):
+            if (excess := float(norm) / clip) > 1:
+                torch._foreach_div_(gradients, excess)
             self.optimizer.step()
+        else:
+            restore_statistics(True)
         self.scaler.update()
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # a skipped step is no reason for a warning
         self.scheduler.step()
-        return torch.stack([loss.view(()), norm])
+        return loss, norm
 
     def settle(self) -> None:
         """Make the ranks alike around a validation: the same running statistics, and every shard back in place."""

@@ -44,9 +44,10 @@ class Progress:
     def out_of(self, patience: int | None) -> bool:
         return patience is not None and self.stale >= patience
 
-    def review(self, pending: list[Tensor], engine: Engine, data: Reader) -> None:
+    def review(self, pending: list[tuple[Tensor, Tensor]], engine: Engine, data: Reader) -> None:
         """Read the latest steps' results off the device, name any that went wrong, and stop if that persists."""
-        results = (engine.world.sum(torch.stack(pending)) / engine.world.size).tolist()
+        own = torch.column_stack([torch.stack(column).float() for column in zip(*pending)])
+        results = (engine.world.sum(own) / engine.world.size).tolist()
         for step, (loss, norm) in enumerate(results, self.step - len(pending) + 1):
             if not math.isfinite(loss + norm):
                 self.bad_steps += 1

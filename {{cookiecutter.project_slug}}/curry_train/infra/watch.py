@@ -29,9 +29,10 @@ def watching(engine: Engine, batch: Any, step: int, tracker: Tracker) -> Iterato
         if p.ndim > 1 and (size := rms(before[name])):
             seen[f"update_ratio/{name}"] = rms(thin(whole(p)).float() - before[name]) / size
     batch = transform(lambda t: t.to(engine.world.device), batch)
-    with torch.no_grad(), engine.statistics_kept() as restore:
+    restore_statistics = engine.remember_statistics()
+    with torch.no_grad():
         trace = Trace(engine.model, batch).record(lambda: engine.task.step(engine.model, batch))
-        restore.append(torch.tensor(True, device=engine.world.device))
+    restore_statistics(True)
     engine.settle()
     for op in trace.ops:
         if op.sample is not None and op.module is not None and (op.layer or op.weights):
@@ -55,12 +56,13 @@ def first_bad_layer(engine: Engine, data: Reader, step: int) -> str:
             places.append(place)
 
     note("the batch itself", batches)
-    with ExitStack() as hooks, engine.statistics_kept() as restore, torch.compiler.set_stance("force_eager"):
+    restore_statistics = engine.remember_statistics()
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
         for name, module in engine.model.named_modules():
             place = f"{name or 'model'} ({type(module).__name__})"
             hooks.enter_context(module.register_forward_hook(lambda _, __, out, place=place: note(place, out)))
         note("the loss function", engine.backward(step, batches))
-        restore.append(torch.tensor(True, device=engine.world.device))
+    restore_statistics(True)
     for name, p in reversed(list(engine.model.named_parameters())):
         note(f"the gradient of {name}", p.grad if p.grad is None else whole(p.grad))
     return places[0] if places else "a place that a second run of the batch did not show"
