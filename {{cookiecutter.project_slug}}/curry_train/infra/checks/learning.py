@@ -49,7 +49,7 @@ def overfit_one_batch(probe: Probe, least_drop: float = 0.2) -> Findings:
         raise Skip("the loss has no known floor to reach")
     if probe.costly and losses[-1] < losses[0]:
         raise Skip("the model is too costly to train far here, and its loss does fall")
-    losses = probe.measurements["overfit"] = probe.overfit(False).losses
+    losses = probe.measurements["overfit"] = probe.overfit(False, max(0.5, least_drop)).losses
     if drop(losses) < least_drop and losses[0] - min(losses) < least_drop * (losses[0] - _least_loss(probe)):
         message = f"the model cannot overfit a few examples: the loss goes from {losses[0]:.4g} to {min(losses):.4g}"
         help = "check that the inputs differ, and that enough of the model is trainable"
@@ -58,7 +58,7 @@ def overfit_one_batch(probe: Probe, least_drop: float = 0.2) -> Findings:
 
 def _least_loss(probe: Probe) -> float:
     """What the loss could reach if the heads were free to give anything. Soft targets keep it above zero."""
-    trace = probe.run(probe.few(4 if probe.costly else 8))
+    trace = probe.run(probe.handful)
     free = [head.out.detach().float().clone().requires_grad_() for head in trace.heads]
     if not free:
         return 0.0

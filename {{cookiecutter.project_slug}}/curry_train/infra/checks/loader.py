@@ -67,7 +67,7 @@ def sampler_repeats(probe: Probe, least_distinct: float = 0.1) -> Findings:
         return
     drawn = list(itertools.islice(loader.sampler, scan.examples))
     available = min(len(drawn), length(loader.dataset) or 0)
-    if all(isinstance(index, int) for index in drawn) and len(set(drawn)) < least_distinct * available:
+    if set(map(type, drawn)) == {int} and len(set(drawn)) < least_distinct * available:
         message = f"the sampler repeats {len(set(drawn))} distinct examples in {len(drawn):,} draws"
         yield warning(message, type(loader.sampler).__name__, "give it one weight for each example, not for each class")
     elif varied and len(set(keys)) < least_distinct * min(available, len(keys)):

@@ -1,5 +1,6 @@
 """The probe runs each experiment once, when a check first asks for it. Checks only judge what it measured."""
 
+import gc
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,7 @@ from .sandbox import gradients_kept, seed_all, unwrap
 from .scan import Scan
 from .terms import Term, find_terms
 from .trace import Op, Trace
-from .trial import Trial, duplicate, fit, rates_ahead
+from .trial import Trial, duplicate, fit, rates_ahead, speed_up
 
 T = TypeVar("T")
 Step = Callable[[Any, Any], Tensor]
@@ -264,11 +265,13 @@ class Probe:
         """Each group's learning rate over the schedule, through its warm-up."""
         return rates_ahead(self.optimizer, self.scheduler)
 
-    def _fit(self, batches: list[Any], own: bool, done: Callable[[list[float]], bool] = lambda _: False) -> Trial:
+    def _fit(self, batches: list[Any], own: bool, done: Callable[[list[float]], bool]) -> Trial:
         if self.stopped:
             raise Skip("an error was already found")
         if not any(map(math.isfinite, self.gradients.values())):
             raise Skip("there are no finite gradients")
+        if self.costly:
+            gc.collect()  # earlier traces are cycles, and hold their outputs until then
         if own:
             optimizer, _ = duplicate(self.optimizer)
             for group, peak in zip(optimizer.param_groups, map(max, zip(*self.rates))):
@@ -277,6 +280,7 @@ class Probe:
             sparse = any(op.kwargs.get("sparse") for op in self.trace.layers)
             plain = torch.optim.Adagrad if sparse else torch.optim.Adam
             optimizer = plain(self.parameters.values(), lr=1e-2 if sparse else 1e-3, eps=1e-7)
+        speed_up(optimizer)
 
         def loss(batch: Any) -> Tensor:
             seed_all(self._seed)  # the same dropout and noise each time, so that one batch is one target
@@ -291,23 +295,30 @@ class Probe:
             for p, values in lazy.items():
                 p.data.copy_(values)
 
-    @measurement
-    def overfit(self, own: bool) -> Trial:
-        """Steps on a few examples until their loss halves: with the user's optimizer at its peak rate, or with Adam."""
+    @property
+    def handful(self) -> Any:
+        """The examples to overfit: eight, or as few as two if each is costly."""
+        each = self.trace.work / max(size(self.batch), 1)
+        return self.few(int(min(8, max(2, 8 * COSTLY / max(each, 1)))))
 
-        def halved(losses: list[float]) -> bool:
-            return len(losses) > 2 and losses[-1] < losses[0] - abs(losses[0]) / 2
+    @measurement
+    def overfit(self, own: bool, drop: float = 0.5) -> Trial:
+        """Steps on a few examples until their loss drops: with the user's optimizer at its peak rate, or with Adam."""
+
+        def done(losses: list[float]) -> bool:
+            enough = 0 if self.costly and len(losses) > 3 else drop
+            return len(losses) > 2 and losses[-1] < losses[0] - enough * abs(losses[0])
 
         steps = (4 if self.trained else 12) if self.costly else 20 if own or self.trained else 300
-        return self._fit([self.few(4 if self.costly else 8)] * steps, own, halved)
+        return self._fit([self.handful] * steps, own, done)
 
     @property
     def trial(self) -> Trial:
         """The overfitting run that is closest to real training."""
-        return self.overfit(self._optimizer is not None)
+        return self.overfit(True, 0.25) if self._optimizer else self.overfit(False)
 
     @cached_property
     def rehearsal(self) -> Trial:
         """The first real batches, with the user's optimizer at its peak rate."""
         batches = itertools.islice(itertools.cycle(self.train.batches), 8)
-        return self._fit([self.on_device(batch) for batch in batches], own=True)
+        return self._fit([self.on_device(batch) for batch in batches], True, lambda losses: len(losses) == 8)

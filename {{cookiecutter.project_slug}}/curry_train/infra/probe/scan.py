@@ -27,7 +27,7 @@ def read(data: Iterable[Any]) -> Iterator[Any]:
     if type(data) is DataLoader and type(data.dataset) is TensorDataset and data.collate_fn is default_collate:
         tensors = data.dataset.tensors
         if data.batch_sampler is not None and all(t.layout == torch.strided for t in tensors):
-            return ([t[rows] for t in tensors] for rows in map(torch.as_tensor, data.batch_sampler))  # 30 times faster
+            return ([t[rows] for t in tensors] for rows in map(np.array, data.batch_sampler))  # 30 times faster
     if isinstance(data, DataLoader) and data.persistent_workers:
         data = copy.copy(data)
         vars(data).update(persistent_workers=False, _iterator=None)
@@ -101,10 +101,16 @@ class Scan:
 
     def fingerprints(self, names: list[str]) -> list[int]:
         """A hash of each example's values in these fields."""
+        columns = {name: column for name in names if (column := self.column(name)) is not None}
+        if len(columns) == len(names):
+            return fingerprints(columns, names, self.examples)
         return [key for batch, count in zip(self.fields, self.sizes) for key in fingerprints(batch, names, count)]
 
 
 def fingerprints(batch: dict[str, Tensor], names: list[str], count: int) -> list[int]:
     parts = [batch[name] for name in names if name in batch and batch[name].shape[:1] == (count,) and count]
     rows = [t.detach().reshape(count, -1).contiguous().view(torch.uint8).cpu().numpy() for t in parts if t.numel()]
-    return [hash(row.tobytes()) for row in np.concatenate(rows, 1)] if rows else []
+    if not rows:
+        return []
+    joined = np.concatenate(rows, 1)
+    return list(map(hash, joined.view(f"V{joined.shape[1]}").ravel().tolist()))

@@ -42,7 +42,7 @@ class Table:
     def has_signal(self) -> bool:
         """Whether the inputs tell anything about the labels: linearly, or through their nearest neighbours."""
         y = standard(self.y)
-        shuffled = torch.stack([self.x.T @ y[torch.randperm(len(y))] for _ in range(6)])
+        shuffled = torch.stack([self.x.T @ y.index_select(0, torch.randperm(len(y))) for _ in range(6)])
         if self.correlations.abs().max() > 1.4 * shuffled.abs().max():
             return True
         if self.correlations.square().mean() > 4 * shuffled.square().mean():

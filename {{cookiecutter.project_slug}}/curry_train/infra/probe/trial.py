@@ -4,12 +4,13 @@ import copy
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import and_
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 LONGEST_WARMUP = 20_000
@@ -54,9 +55,7 @@ def thin(tensor: Tensor) -> Tensor:
 class Trial:
     losses: list[float] = field(default_factory=list)
     start: dict[str, Tensor] = field(default_factory=dict)  # each parameter, thinned
-    update: dict[str, Tensor] = field(
-        default_factory=dict
-    )  # its change in the second step, when zero layers have woken
+    update: dict[str, Tensor] = field(default_factory=dict)  # its change in step 2, when zero layers have woken
     gradient: dict[str, Tensor] = field(default_factory=dict)  # its gradient in that step
     starved: set[str] = field(default_factory=set)  # parameters whose gradient was exactly zero throughout
     twins: set[str] = field(default_factory=set)  # weights whose units are all alike at the end
@@ -64,6 +63,13 @@ class Trial:
 
 def has_twin_units(weight: Tensor) -> bool:
     return weight.ndim > 1 and len(weight) > 1 and weight[0].equal(weight[1]) and weight[0].equal(weight[-1])
+
+
+def speed_up(optimizer: Optimizer) -> None:
+    """Switch a fresh Adam to its fused kernel, which gives the same steps several times faster."""
+    for group in optimizer.param_groups if type(optimizer) in (Adam, AdamW) and not optimizer.state else ():
+        if all(p.dtype == torch.float32 and p.is_contiguous() and (p.is_cpu or p.is_cuda) for p in group["params"]):
+            group.update(fused=True, foreach=False)
 
 
 def fit(
@@ -74,38 +80,35 @@ def fit(
 ) -> Trial:
     """Take one step for each of `losses`, until `done`."""
     trial = Trial(start={name: thin(p) for name, p in parameters.items()})
-    unfed, second = dict(parameters), {}
+    fed, before = set[str](), trial.start
+
+    def forward(compute: Callable[[], Tensor]) -> Tensor:
+        for p in parameters.values():
+            p.grad = None
+        torch.clear_autocast_cache()
+        return compute()
+
+    def closure(compute: Callable[[], Tensor]) -> Any:
+        (loss := forward(compute)).backward()
+        return loss
+
     for step, compute in enumerate(losses):
-
-        def closure(compute: Callable[[], Tensor] = compute, step: int = step) -> Any:
-            for p in parameters.values():
-                p.grad = None
-            torch.clear_autocast_cache()
-            loss = compute()
-            loss.backward()
-            if len(trial.losses) == step:  # L-BFGS calls this many times a step
-                trial.losses.append(float(loss.detach()))
-            return loss
-
-        if isinstance(optimizer, torch.optim.LBFGS):
-            optimizer.step(closure)
-        else:
-            closure()
-            if step and done(trial.losses):
-                break
-            optimizer.step()
-        for name, p in list(unfed.items()):
-            if p.grad is not None and (p.grad.is_sparse or p.grad.any()):
-                del unfed[name]
-        if step == 0:
-            second = {name: thin(p) for name, p in parameters.items()}
-        if step < 2:
-            before = second if step else trial.start
-            moved = {name: p for name, p in parameters.items() if p.grad is not None and not p.grad.is_sparse}
-            trial.update = {name: thin(p).float() - before[name].float() for name, p in moved.items()}
-            trial.gradient = {name: thin(p.grad) for name, p in moved.items() if p.grad is not None}
-        if not math.isfinite(trial.losses[-1]):
+        trial.losses.append(float((loss := forward(compute)).detach()))
+        if not math.isfinite(trial.losses[-1]) or done(trial.losses):
             break
-    trial.starved = {name for name, p in unfed.items() if p.grad is not None}
+        loss.backward()
+        if isinstance(optimizer, LBFGS):
+            optimizer.step(partial(closure, compute))
+        else:
+            optimizer.step()
+        moved = {name: p.grad for name, p in parameters.items() if p.grad is not None}
+        fed |= {name for name, g in moved.items() if name not in fed and (g.is_sparse or g.any())}
+        trial.starved = moved.keys() - fed
+        if step < 2:
+            after = {name: thin(p) for name, p in parameters.items()}
+            trial.gradient = {name: thin(g) for name, g in moved.items() if not g.is_sparse}
+            trial.update = {name: after[name].float() - before[name].float() for name in trial.gradient}
+            before = after
+        del moved  # or these gradients would stay in memory beside the next step's
     trial.twins = {name for name, p in parameters.items() if has_twin_units(p)}
     return trial
