@@ -20,6 +20,8 @@ test: .venv/test
 
 bench: .venv/bench
 	$(IN_PLACE) benchmarks/speed.py $(if $(TEXT),--text "$(TEXT)")
+	$(IN_PLACE) benchmarks/waits.py
+	$(IN_PLACE) benchmarks/init.py
 
 faults: .venv/test
 	KILLS=50 "$(BIN)/pytest" -s tests/test_faults.py -k random_kills
