@@ -56,6 +56,7 @@ wandb:
   project: curry_train
   entity: null
 
-hydra: # the run folder is ours to make, so that every rank agrees on it
-  run: { dir: . }
+hydra:
+  help: { header: "Initialize, check, then train. Arguments are key=value; configs/train.yaml explains each key." }
+  run: { dir: . } # the run folder is ours to make, so that every rank agrees on it
   output_subdir: null

@@ -48,7 +48,7 @@ def chart(title: str, axis: str, series: Series, log: bool = False, names: Seque
         "title": title,
         "axis": axis,
         "x": [(place(x, 0)[0], f"{x:g}") for x in _ticks(left, right) if left <= x <= right and x % 1 == 0],
-        "y": [(place(left, y)[1], f"{10**y:.2g}" if log else f"{y:.4g}") for y in y_ticks],
+        "y": [(place(left, y)[1], f"{round(10**y, 2 - math.floor(y)) if log else y:g}") for y in y_ticks],
         "lines": {
             label: [
                 (*place(x, y), f"{names[int(x) - 1] if names else x}: {value:.4g}")

@@ -84,7 +84,7 @@ def _judge(probe: Probe, term: Term, losses: Losses, runs: int, bands: tuple[flo
     if probe.terms[0] is term or "init_loss" not in probe.measurements:
         probe.measurements["init_loss"] = {"measured": measured, "expected": expected, "basis": basis}
     ratio = measured / expected if expected > 0 else math.inf if measured else 0.0
-    figures = f"the initial loss is {measured:.4g}, {ratio:.3g} times the expected {expected:.4g} ({basis})"
+    figures = f"the initial loss is {measured:.4g}, {ratio:.4g} times the expected {expected:.4g} ({basis})"
     where = term.heads[0].where if term.heads else term.op.where
     if probe.trained and not any(map(probe.is_fresh, term.heads)):
         return None
@@ -115,11 +115,9 @@ def _why_high(probe: Probe, term: Term, measured: float, biased: float, expected
     size = f"the scores are too large (rms {rms(term.scores.detach()):.3g})"
     if len(sizes) > 2 and sizes[-2] > 30 * sizes[0]:
         return f"{size}, as activations explode from rms {sizes[0]:.3g} to {sizes[-2]:.3g}", "use Kaiming, or init=auto"
-    if biased - expected > 0.8 * (measured - expected):
-        return (
-            f"{size}, and alike for every example, so the bias is far from the prior",
-            "start the head small, with its bias at the prior; init=auto does",
-        )
+    bias = max((rms(w.detach()) for head in term.heads for w in head.weights if w.ndim == 1), default=0.0)
+    if biased - expected > 0.8 * (measured - expected) and bias > 0.3 * rms(term.scores.detach()):
+        return f"{size}, as the head's bias is far from the prior", "start it at the prior; init=auto does"
     return size, "scale the head's weights down (std 0.02 for a tied embedding), or use init=auto"
 
 
