@@ -15,7 +15,6 @@ import polars as pl
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from speed import network, quiet, timed
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -28,6 +27,7 @@ from curry_train.infra.html import write_report
 from curry_train.infra.init import initialize
 from curry_train.infra.preflight import preflight
 from curry_train.predict import predict
+from speed import network, quiet, timed
 
 ROOT, DICE = Path(__file__).absolute().parents[1], np.random.default_rng(0)
 

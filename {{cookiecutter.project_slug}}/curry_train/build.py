@@ -1,14 +1,15 @@
 """From a config to a task, its data and an initialized model."""
 
-import pkgutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.utils import get_object
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from curry_train import checks  # noqa: F401  (importing them registers them)
 from curry_train.config import Config
@@ -16,28 +17,30 @@ from curry_train.infra import checkpoint
 from curry_train.infra.data import Reader, loader
 from curry_train.infra.distributed import World
 from curry_train.infra.engine import Engine, schedule
-from curry_train.infra.errors import UserError
+from curry_train.infra.errors import UserError, unknown
 from curry_train.infra.findings import Report
 from curry_train.infra.init import Plan, initialize, load_weights
 from curry_train.infra.options import construct
 from curry_train.infra.preflight import preflight
-from curry_train.infra.probe.sandbox import seed_all
-from curry_train.infra.task import Task
+from curry_train.infra.probe.sandbox import sandbox, seed_all
+from curry_train.infra.task import Task, validate
 
 
 def instantiate(section: str, options: dict[str, Any], /, **offered: Any) -> Any:
     """Call a section's `_target_` with its other keys."""
     options = dict(options)
     try:
-        target = pkgutil.resolve_name(name := options.pop("_target_", ""))
-    except (ImportError, AttributeError, ValueError) as failure:
-        raise UserError(f"{section}._target_ {name!r} cannot be imported: {failure}") from failure
+        target = get_object(name := options.pop("_target_", ""))
+    except (ImportError, ValueError) as failure:
+        raise UserError(f"{section}._target_ {name!r} cannot be imported: {failure.__cause__ or failure}") from failure
     return construct(target, section, options, **offered)
 
 
 def make_task(options: dict[str, Any], facts: dict[str, Any], seed: int) -> Task:
     seed_all(seed)  # in case its constructor splits the data
     task = instantiate("task", options)
+    if not isinstance(task, Task):
+        raise UserError(f"{type(task).__name__} must be a subclass of Task")
     task.facts = dict(facts)
     return task
 
@@ -54,6 +57,12 @@ def read_data(task: Task, seed: int) -> tuple[Any, Any]:
     """The same splits whenever a run reads them. Other data or another seed would put training rows in validation."""
     seed_all(seed)
     before, datasets = task.facts.get("fingerprint"), task.read()
+    pair = datasets if isinstance(datasets, tuple | list) and len(datasets) == 2 else [None]
+    if not all(hasattr(part, "__getitem__") and not isinstance(part, tuple) and len(part) for part in pair):
+        raise UserError("`read` must return two data sets with examples in them, such as TensorDatasets; not loaders")
+    for key, value in task.facts.items():
+        if not checkpoint.can_hold(value):
+            raise UserError(f"facts[{key!r}] cannot go in a checkpoint; use Python's own types or tensors, not NumPy's")
     if before is not None and before != task.facts["fingerprint"]:
         raise UserError("the data at task.path has changed since this run was trained; use finetune= for new data")
     return datasets
@@ -82,7 +91,11 @@ class Setup:
         matrices = [p for p in trainable if nn.parameter.is_lazy(p) or p.ndim > 1]
         others = [p for p in trainable if not nn.parameter.is_lazy(p) and p.ndim < 2]
         groups = [group for group in ({"params": matrices}, {"params": others, "weight_decay": 0.0}) if group["params"]]
-        return instantiate("optimizer", self.config.optimizer, params=groups, fused=True)
+        try:
+            return instantiate("optimizer", self.config.optimizer, params=groups, fused=True)
+        except (TypeError, ValueError) as failure:
+            given = " ".join(f"optimizer.{key}={value}" for key, value in self.config.optimizer.items())
+            raise UserError(f"{failure}, given {given}") from failure
 
     def initialize(self, verbose: bool = True) -> Plan:
         if self.resumed:
@@ -111,6 +124,18 @@ class Setup:
             raise_on_error=False,
             verbose=False,
         )
+
+    def try_validation(self) -> None:
+        """Meet a fault in the validation or its metrics now, rather than after the first stretch of training."""
+        options, world, count = self.config.trainer, World(self.world.device), len(self.val.dataset)
+        last_batches = range(max(0, ((count - 1) // self.part_size - 1) * self.part_size), count)
+        sample = Reader(Subset(self.val.dataset, last_batches), self.task.collate, self.config.seed, 0)
+        with sandbox(self.model, self.task.step, self.val.dataset):
+            with suppress(Exception):  # a metric may need the whole split
+                if options.monitor in validate(self.task, self.model, sample, self.part_size, world):
+                    return
+            if options.monitor not in (metrics := validate(self.task, self.model, self.val, self.part_size, world)):
+                raise unknown("trainer.monitor", options.monitor, metrics)
 
     def engine(self) -> Engine:
         return Engine(self.task, self.model, self.optimizer, self.config.trainer, self.world, self.config.seed)

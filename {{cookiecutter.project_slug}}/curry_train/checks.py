@@ -2,9 +2,10 @@
 
 A check reads the probe and yields `error(...)` or `warning(...)`; it raises `Skip(reason)` if it cannot apply.
 Its keyword defaults are thresholds, which config can change: preflight.thresholds.enough_validation.least=50
+The probe has `model`, `optimizer`, `batch`, `loss`, `gradients`, `train`, `val` and more: see infra/probe/.
 """
 
-from curry_train.infra.findings import Findings, check, warning
+from curry_train.infra.findings import Findings, Skip, check, error, warning  # noqa: F401
 from curry_train.infra.probe import Probe
 
 

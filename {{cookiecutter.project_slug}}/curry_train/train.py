@@ -32,7 +32,8 @@ def train(raw: dict[str, Any]) -> dict[str, Any]:
         best = ", ".join(f"{name} {value:.4g}" for name, value in progress.best.items())
         print(f"trained to step {progress.step} in {time.perf_counter() - start:.1f} s on {world.device.type}")
         print(f"best at step {progress.best_step}: {best}\nrun folder: {run.folder}")
-        return {"monitor": config.trainer.monitor, "best": progress.best} if progress.best else {}
+        summary = {"monitor": config.trainer.monitor, "sign": config.trainer.sign, "best": progress.best}
+        return summary if progress.best else {}
 
 
 def prepare(setup: Setup, run: Run) -> None:
@@ -40,6 +41,7 @@ def prepare(setup: Setup, run: Run) -> None:
     plan, options = setup.initialize(), setup.config.preflight
     report = setup.preflight() if options.enabled or options.only else None
     if report and report.passed:
+        setup.try_validation()
         report.print()
     run.begin(report, plan.rows, next(iter(setup.loader(setup.train))))
     if report and (options.only or not report.passed):
@@ -80,7 +82,7 @@ def fit(setup: Setup, run: Run) -> Progress:
                 engine.settle()
                 metrics = validate(setup.task, setup.model, setup.val, setup.part_size, world)
                 engine.settle()
-                row, best = row | metrics, progress.improved(metrics, options.monitor)
+                row, best = row | metrics, progress.improved(metrics, options.monitor, options.sign)
                 bar.set_postfix({name: f"{value:.4g}" for name, value in metrics.items()}, refresh=False)
             if row:
                 run.log(row)
@@ -90,7 +92,7 @@ def fit(setup: Setup, run: Run) -> Progress:
                 state = engine.state() | {"step": step, "progress": asdict(progress), "facts": setup.task.facts}
                 run.save(state, best, latest)
             if signalled:
-                print(f"stopped by a signal after step {step}; continue with resume=latest run_dir={run.folder}")
+                print(f"stopped by a signal after step {step}; to go on, add resume=latest run_dir={run.folder}")
                 sys.exit(128 + (signals[0] if signals else 15))
             if stop:
                 break

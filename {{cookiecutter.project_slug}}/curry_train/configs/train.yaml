@@ -38,6 +38,7 @@ trainer:
   decay: cosine # linear or none
   clip: 1.0 # the largest gradient norm, or null
   monitor: val/loss # picks the best checkpoint
+  goal: auto # min or max; auto knows the usual metrics' names
   patience: null # stop after this many validations without a better one
   log_every: 50
   validate_every: 200

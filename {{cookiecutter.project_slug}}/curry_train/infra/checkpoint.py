@@ -1,5 +1,7 @@
 """Checkpoints: whole or absent, verified on reading, and loadable with weights_only=True."""
 
+import io
+import pickle
 import sys
 import zipfile
 from pathlib import Path
@@ -26,6 +28,16 @@ def save(path: Path, state: dict[str, Any]) -> None:
         raise UserError(
             f"could not write {path} ({failure.__context__ or failure}); earlier checkpoints are whole"
         ) from failure
+
+
+def can_hold(value: Any) -> bool:
+    """Whether it would load again, with weights_only=True."""
+    try:
+        torch.save(value, file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError):
+        return False
+    return True
 
 
 def load(path: Path) -> dict[str, Any]:

@@ -98,7 +98,7 @@ class Report:
     def render(self, colour: bool = False) -> str:
         lines = [finding.render(colour) + "\n" for finding in self.findings]
         if loss := self.measurements.get("init_loss"):
-            lines.append(f"  initial loss {loss['measured']:.4g}, expected {loss['expected']:.4g} ({loss['basis']})")
+            lines.append("  initial {name} {measured:.4g}, expected {expected:.4g} ({basis})".format(**loss))
         if seen := self.measurements.get("data"):
             lines.append(f"  read {' and '.join(seen)}")
         skipped: dict[str, list[str]] = {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -10,6 +11,8 @@ from typing import Any, Literal, TypeVar
 from .errors import UserError, unknown
 
 T = TypeVar("T")
+LOWER_IS_BETTER = {"loss", "error", "mae", "mse", "rmse", "mape", "nll", "perplexity", "wer", "cer"}
+HIGHER_IS_BETTER = {"accuracy", "acc", "f1", "r2", "auc", "precision", "recall", "iou", "dice"}
 
 
 def _fits(value: Any, kind: Any) -> bool:
@@ -25,7 +28,8 @@ def _fits(value: Any, kind: Any) -> bool:
 
 def construct(make: Callable[..., T], section: str, options: Mapping[str, Any], /, **offered: Any) -> T:
     """Call `make` with the options, and with those of `offered` that it has a parameter for."""
-    known = inspect.signature(make).parameters
+    signature = inspect.signature(make)
+    known = signature.parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
     arguments = {key: value for key, value in offered.items() if key in known}
     for key, value in options.items():
@@ -36,22 +40,15 @@ def construct(make: Callable[..., T], section: str, options: Mapping[str, Any], 
         if dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
             value = construct(kind, name, value)  # type: ignore[arg-type]
         elif dataclasses.is_dataclass(kind) or not _fits(value, kind):
-            wanted = (
-                kind.__name__
-                if isinstance(kind, type)
-                else str(kind).replace("typing.", "").replace("Literal", "one of ")
-            )
+            wanted = inspect.formatannotation(kind).replace("Literal", "one of ")
             raise UserError(f"{name} must be {wanted}, not {value!r}")
         arguments[key] = value
     try:
-        return make(**arguments)
-    except UserError:
-        raise
-    except (TypeError, ValueError) as failure:
-        given = ", ".join(f"{section}.{key}={value}" for key, value in options.items())
-        raise UserError(
-            f"{getattr(make, '__name__', section)} refused {given or 'its arguments'}: {failure}"
-        ) from failure
+        signature.bind(**arguments)
+    except TypeError as mismatch:
+        given = ", ".join(arguments | offered) or "nothing"
+        raise UserError(f"{section or 'the config'} is {mismatch}; the config and the data give {given}") from None
+    return make(**arguments)
 
 
 @dataclasses.dataclass
@@ -65,6 +62,7 @@ class TrainerOptions:
     decay: Literal["cosine", "linear", "none"]
     clip: float | None
     monitor: str
+    goal: Literal["auto", "min", "max"]
     patience: int | None
     log_every: int
     validate_every: int
@@ -83,3 +81,13 @@ class TrainerOptions:
             may_be_zero = name in ("warmup_steps", "workers")
             if type(value) in (int, float) and (value < 0 or (value == 0 and not may_be_zero)):
                 raise UserError(f"trainer.{name} must be {'0 or more' if may_be_zero else 'above 0'}, not {value}")
+        if self.goal == "auto":
+            words = set(re.split(r"[^a-z0-9]", self.monitor.lower()))
+            if not words & (LOWER_IS_BETTER | HIGHER_IS_BETTER):
+                raise UserError(f"trainer.monitor, {self.monitor}, is no usual metric: set trainer.goal to min or max")
+            self.goal = "min" if words & LOWER_IS_BETTER else "max"
+
+    @property
+    def sign(self) -> int:
+        """What makes the monitored metric better when lower."""
+        return 1 if self.goal == "min" else -1

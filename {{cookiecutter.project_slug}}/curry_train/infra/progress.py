@@ -16,7 +16,6 @@ from tqdm import tqdm
 from .data import Reader
 from .engine import Engine
 from .errors import UserError, unknown
-from .sweep import lower_is_better
 from .watch import first_bad_layer
 
 MOST_BAD_STEPS = 20  # in a row; loss scaling needs up to 16 to find its scale
@@ -78,10 +77,9 @@ class Progress:
         means, self.unlogged = [statistics.fmean(column) for column in zip(*self.unlogged)], []
         return dict(zip(("train/loss", "train/grad_norm"), means))
 
-    def improved(self, metrics: dict[str, float], monitor: str) -> bool:
+    def improved(self, metrics: dict[str, float], monitor: str, sign: int) -> bool:
         if monitor not in metrics:
             raise unknown("trainer.monitor", monitor, metrics)
-        sign = 1 if lower_is_better(monitor) else -1
         if better := sign * metrics[monitor] < sign * self.best.get(monitor, sign * math.inf):
             self.best, self.best_step = metrics, self.step
         self.stale = 0 if better else self.stale + 1

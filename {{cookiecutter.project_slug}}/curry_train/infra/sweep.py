@@ -10,10 +10,6 @@ from .files import write_text
 REPEATS = ("task.fold=", "seed=")
 
 
-def lower_is_better(metric: str) -> bool:
-    return any(word in metric for word in ("loss", "error", "mae", "mse", "perplexity"))
-
-
 def record(folder: Path, overrides: list[str], summary: dict[str, Any] | None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     write_text(folder / "job.json", json.dumps({"overrides": [o.lstrip("+") for o in overrides], "summary": summary}))
@@ -39,7 +35,7 @@ def summarize(folder: Path) -> bool:
             f"{key} {statistics.fmean(v):.4g}" + (f" ± {statistics.stdev(v):.2g}" if v[1:] else "")
             for key, v in values.items()
         )
-        score = statistics.fmean(values[first["monitor"]]) * (1 if lower_is_better(first["monitor"]) else -1)
+        score = statistics.fmean(values[first["monitor"]]) * first["sign"]
         entries.append((score, f"{label}: {shown}  (job {', '.join(runs)})"))
     ranking = [f"{rank}. {line}" for rank, (_, line) in enumerate(sorted(entries), 1)]
     text = "\n".join([f"sweep {folder}, best first (mean ± std over folds and seeds)", *ranking, *failed])

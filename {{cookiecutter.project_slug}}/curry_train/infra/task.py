@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from .batches import device_of, size, transform
-from .data import Reader
+from .data import Reader, mix
 from .distributed import World
 from .errors import UserError
+from .probe.sandbox import seed_all
 
 
 class Task:
@@ -21,18 +22,22 @@ class Task:
     """What `read` learned from the data, as plain values. Checkpoints keep it, and it is set again before a later
     `read` or `predict`. facts["sizes"] is offered to the model's constructor."""
 
-    collate = staticmethod(default_collate)
+    collate = staticmethod(default_collate)  # override it to pad examples of different lengths
 
     def read(self) -> tuple[Any, Any]:
         """The training and validation data sets, each with `__len__` and `__getitem__`."""
-        raise NotImplementedError
+        raise UserError(f"{type(self).__name__} needs a `read` method")
 
     def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
         """The model's output, and the target."""
+        if not isinstance(batch, list | tuple):
+            raise TypeError(f"the batches are not (input, target), so {type(self).__name__} needs its own `forward`")
         return model(batch[0]), batch[1]
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
         """A mean over what `count` counts."""
+        if target.is_floating_point() or output.numel() != target.numel() * output.shape[-1]:
+            raise TypeError(f"the default takes [..., classes] scores and labels; give {type(self).__name__} a `loss`")
         return F.cross_entropy(output.flatten(0, -2), target.flatten())
 
     def step(self, model: nn.Module, batch: Any) -> Tensor:
@@ -46,13 +51,14 @@ class Task:
         return int((target != -100).sum()) if isinstance(target, Tensor) and target.dtype == torch.long else size(batch)
 
     def totals(self, output: Tensor, target: Tensor) -> Tensor:
-        """Sums over one batch. They are added up over the split, so that `metrics` is exact."""
+        """One tensor of sums over a batch. They are added up over the split, so that `metrics` is exact."""
         if target.is_floating_point() or output.shape[:-1] != target.shape:
             return torch.zeros(3, 0)
         guess, target = output.argmax(-1)[target != -100], target[target != -100]
         return torch.stack([t.bincount(minlength=output.shape[-1]) for t in (target[guess == target], guess, target)])
 
     def metrics(self, totals: Tensor) -> dict[str, float]:
+        """From what `totals` gave, so override the two together."""
         right, guessed, actual = totals
         if not actual.any():
             return {}
@@ -70,7 +76,8 @@ def validate(task: Task, model: nn.Module, data: Reader, batch_size: int, world:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     sums: Any = 0
-    for batch, counts in data.once(batch_size, world):
+    for index, (batch, counts) in enumerate(data.once(batch_size, world)):
+        seed_all(mix(data.seed, index, world.rank))  # a model that samples gives the same metrics every time
         count = task.count(batch) * counts
         output, target = task.forward(model, transform(lambda t: t.to(device_of(model)), batch))
         loss, totals = float(task.loss(output, target)) * count if count else 0.0, task.totals(output, target).cpu()
@@ -78,5 +85,5 @@ def validate(task: Task, model: nn.Module, data: Reader, batch_size: int, world:
     for module, mode in modes.items():
         module.training = mode
     sums = world.sum(sums)
-    metrics = {"loss": float(sums[0] / sums[1])} | task.metrics(sums[2:].view(totals.shape))
-    return {f"val/{name}": value for name, value in metrics.items()}
+    metrics = {"loss": sums[0] / sums[1]} | task.metrics(sums[2:].view(totals.shape))
+    return {f"val/{name}": float(value) for name, value in metrics.items()}

@@ -175,7 +175,8 @@ class Images(Task):
 
         listing = repr([(path.relative_to(root).as_posix(), path.stat().st_size) for path in paths])
         classes = len(self.facts["target"])
-        self.facts |= {"sizes": {"outputs": classes}, "fingerprint": hashlib.sha256(listing.encode()).hexdigest()}
+        sizes = {"inputs": 3 * self.size**2, "outputs": classes}
+        self.facts |= {"sizes": sizes, "fingerprint": hashlib.sha256(listing.encode()).hexdigest()}
         print(f"{root.name}: {classes} classes, {(~val).sum():,} images to train on and {val.sum():,} to validate")
         leaked = tuple(compress(paths, val & np.isin(copies, copies[~val])))
         train = Files(list(compress(paths, ~val)), labels[~val].tolist(), self.size, augment=True, flip=self.flip)

@@ -53,7 +53,7 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         if width % (2 * heads):
-            raise ValueError("width must be a multiple of twice the heads")
+            raise UserError("model.width must be a multiple of twice model.heads")
         self.embedding = nn.Embedding(outputs, width)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(depth))
         self.norm, self.head = nn.LayerNorm(width, bias=False), nn.Linear(width, outputs)

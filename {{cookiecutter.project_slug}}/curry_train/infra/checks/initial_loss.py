@@ -81,8 +81,9 @@ def _judge(probe: Probe, term: Term, losses: Losses, runs: int, bands: tuple[flo
         expected, basis = biased, "the prior in the head's bias"
     elif built_in > 1.1 * blank and measured > blank:
         expected, basis = built_in, "the head's output at zero"
+    name = "loss" if not term.reduced or math.isclose(term.own_loss, probe.loss, rel_tol=1e-3) else f"{term.name} term"
     if probe.terms[0] is term or "init_loss" not in probe.measurements:
-        probe.measurements["init_loss"] = {"measured": measured, "expected": expected, "basis": basis}
+        probe.measurements["init_loss"] = {"name": name, "measured": measured, "expected": expected, "basis": basis}
     ratio = measured / expected if expected > 0 else math.inf if measured else 0.0
     figures = f"the initial loss is {measured:.4g}, {ratio:.4g} times the expected {expected:.4g} ({basis})"
     where = term.heads[0].where if term.heads else term.op.where
@@ -137,7 +138,10 @@ def no_prior_bias(probe: Probe, share_of_loss: float = 0.3, spread: float = 300.
         if term.kind == "values" and term.field and len(target) > 1:
             mean, std, start = float(target.mean()), float(target.std()), float(term.scores.detach().mean())
             reach = 1.0 if term.heads[0].incoming is None else max(1.0, rms(term.heads[0].incoming))
-            if term.reduced and (abs(mean - start) > max(std, 10) or std > spread * reach * max(1, term.gain)):
+            if term.reduced and std > spread * reach * max(1, term.gain):
+                message = f"the targets' scale, mean {mean:.4g} and std {std:.4g}, is too large for the output to reach"
+                yield warning(message, where, "standardize the targets")
+            elif term.reduced and abs(mean - start) > max(std, 10):
                 message = f"the targets have mean {mean:.4g} and std {std:.4g}, but the output starts at {start:.2g}"
                 yield warning(message, where, f"standardize the targets, or {help}")
         elif term.reduced and all(term.op.kwargs.get(key) is None for key in ("weight", "pos_weight")):

@@ -148,9 +148,12 @@ def _validate(name: str, options: dict[str, Any], rules: list[dict[str, Any]], r
         if rule["strategy"] not in (*STRATEGIES, *special):
             raise unknown("init strategy", rule["strategy"], [*special, *STRATEGIES])
         fill = STRATEGIES.get(rule["strategy"])
-        known = list(inspect.signature(fill).parameters)[1:] if fill else []
-        for key in rule.keys() - {"match", "strategy", *known}:
-            raise unknown(f"option of {rule['strategy']}", key, known)
+        known = dict(list(inspect.signature(fill).parameters.items())[1:]) if fill else {}
+        for key in rule.keys() - {"match", "strategy"}:
+            if key not in known:
+                raise unknown(f"option of {rule['strategy']}", key, known)
+            if isinstance(known[key].default, float) and not isinstance(rule[key], int | float):
+                raise UserError(f"the init option {key} must be a number, not {rule[key]!r}")
 
 
 def _match(rules: list[dict[str, Any]], layers: list[Layer]) -> dict[Layer, dict[str, Any]]:

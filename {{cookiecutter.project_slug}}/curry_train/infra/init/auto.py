@@ -65,7 +65,7 @@ def auto(
             return Goal(1 / math.sqrt(2)), "gives Q, K or V"
         if layer.role == "head":
             size = VALUES * spreads[op] if op in spreads else SCORES
-            return Goal(size, longest=head_length * math.sqrt(spreads.get(op, 1)), whitened=bold), "head"
+            return Goal(size, longest=head_length * _share(spreads, op), whitened=bold), "head"
         if op in ends:
             trunk = trace.ops.index(ends[op]) if ends[op].func else None
             return Goal(BRANCHES * branch, True, trunk), f"ends one of {len(ends)} residual branches"
@@ -100,6 +100,11 @@ def auto(
         shrink *= OWN_TOKEN / peak
 
 
+def _share(spreads: dict[Op, float], head: Op) -> float:
+    """A regression head and its features each take the root of the targets' spread, up to where Adam can move them."""
+    return math.sqrt(min(spreads.get(head, 1.0), 1000))
+
+
 def _boosts(trace: Trace, spreads: dict[Op, float]) -> dict[Op, float]:
     """A gain for the layer or norm that feeds a head. Adam moves a narrow head slowly unless its features are large."""
     boosts: dict[Op, float] = {}
@@ -109,7 +114,7 @@ def _boosts(trace: Trace, spreads: dict[Op, float]) -> dict[Op, float]:
         plain = len(feeders) == 1 and not any(op.name.startswith(POOLS) for op in path)
         width = min(w.numel() for w in head.weights if w.ndim > 1) / head.shape[head.axis]
         gain = min(LARGEST_FEATURES, max(1.0, math.sqrt(WIDE / width))) if plain else 1.0
-        boosts |= dict.fromkeys(feeders, gain * math.sqrt(spreads.get(head, 1.0)))
+        boosts |= dict.fromkeys(feeders, gain * _share(spreads, head))
     return boosts
 
 

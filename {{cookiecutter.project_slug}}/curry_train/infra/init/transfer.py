@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import some
-from ..errors import UserError
+from ..errors import UserError, unknown
 from ..probe.sandbox import unwrap
 
 Source = nn.Module | Mapping[str, Any] | str | Path
@@ -44,7 +44,7 @@ def load_weights(model: nn.Module, source: Source, fresh: Iterable[str] = ()) ->
         state = {name.removeprefix("module."): value for name, value in state.items()}
     for pattern in [fresh] if isinstance(fresh, str) else fresh:
         if not (skipped := {name for name in own | state if fnmatch(name, pattern) or name.startswith(f"{pattern}.")}):
-            raise UserError(f"{pattern!r}, listed as fresh, matches no weight")
+            raise unknown("layer in `fresh`:", pattern, dict.fromkeys(name.rpartition(".")[0] for name in own))
         own, state = ({name: t for name, t in part.items() if name not in skipped} for part in (own, state))
     problems = {
         "missing from the source": [name for name in own if name not in state],
