@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from setups import Net, digits, fault, mlp, setup
+from setups import Net, digits, fault, healthy, mlp, setup
 from torch import nn
 
 
@@ -67,3 +67,29 @@ def head_frozen_in_place_of_the_body():
     model = mlp()
     model[-1].requires_grad_(False)
     return setup(model, digits())
+
+
+@fault(r"outputs.*classes")
+def head_left_at_a_hundred_classes():
+    return setup(mlp(64, 100), digits())
+
+
+@healthy
+def head_with_two_spare_classes():
+    return setup(mlp(64, 12), digits())
+
+
+@fault(r"discard")
+def second_activation_is_not_assigned():
+    def run(m, x):
+        hidden = m.second(F.relu(m.first(x)))
+        F.relu(hidden)
+        return m.head(hidden)
+
+    return setup(Net(run, first=nn.Linear(64, 32), second=nn.Linear(32, 32), head=nn.Linear(32, 10)), digits())
+
+
+@healthy
+def probabilities_returned_beside_the_logits():
+    model = Net(lambda m, x: (logits := m.body(x), logits.softmax(1), logits.tanh()), body=mlp())
+    return setup(model, digits(), lambda out, y: F.cross_entropy(out[0], y))

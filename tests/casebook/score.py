@@ -12,6 +12,7 @@ from setups import CASES
 from curry_train.infra.preflight import preflight
 
 SMALL = ["basics", "faults", "sound", "more_faults", "more_sound", "further_faults", "further_sound"]
+SMALL += ["respelled_faults", "respelled_sound"]
 
 
 def load(modules):

@@ -1,5 +1,7 @@
 """The training data: its scale, its order, and how its labels relate to its inputs."""
 
+from itertools import chain
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from ..findings import Findings, check, error, warning
 from ..probe import Probe
 from ..probe.summary import rms
 from ..probe.table import Table, labels_of, table_of
+from ..probe.terms import find_terms
 from ..probe.trace import NORMS
 from . import some
 
@@ -25,13 +28,14 @@ def input_scale(probe: Probe, largest: float = 20.0, smallest: float = 0.02) -> 
             continue
         where, (low, high) = some(sorted(op.sources)), op.incoming.aminmax()
         columns = op.incoming.square().mean(0).sqrt()
+        gain = max((rms(w.detach()) * w[0].numel() ** 0.5 for w in op.weights if w.ndim > 1), default=1.0)
         if rms(columns) > largest or columns.max() > 10 * largest:
             if given[0].shape[1:] == columns.shape and columns.max() > 10 * columns.median():
                 where += f", column {int(columns.argmax())}"
             if probe.is_fresh(op) or rms(op.sample) > largest:  # a trained layer may expect it
                 yield warning(f"the input scale is too large: values run from {low:.4g} to {high:.4g}", where, help)
                 return
-        elif 0 < high - low < smallest and rms(op.sample - op.sample.mean(0)) < smallest:
+        elif 0 < high - low < smallest and op.incoming.std() * gain < smallest:
             message = f"the input scale is tiny: values run from {low:.4g} to {high:.4g}; was it normalized twice?"
             yield warning(message, where, help)
             return
@@ -40,7 +44,7 @@ def input_scale(probe: Probe, largest: float = 20.0, smallest: float = 0.02) -> 
 @check(explained_by=["every_label_ignored"])
 def constant_target(probe: Probe) -> Findings:
     """Every training target has the same value."""
-    for term in probe.terms:
+    for index, term in enumerate(probe.terms):
         values = probe.train.values(term.field) if term.field else torch.empty(0)
         values = values[values != term.ignored]
         if len(values) >= 32 and bool((values == values[0]).all()):
@@ -48,6 +52,18 @@ def constant_target(probe: Probe) -> Findings:
             help = "check how the labels are read and cast" + ("" if probe.train.complete else ", and shuffle the data")
             report = error if probe.train.complete and len(probe.terms) == 1 else warning
             yield report(message, term.field or "", help)
+        elif (
+            term.labelled
+            and term.origin
+            and len(term.target) >= 16
+            and probe.trace.fields[term.origin].diff(dim=0).any()
+        ):
+            later = (
+                t.target for run in probe.other_runs(3 if probe.costly else 30) for t in find_terms(run)[index:][:1]
+            )
+            if all((target == term.target.max()).all() for target in chain([term.target], later)):
+                message = f"every label that {term.name} gets is the same, {term.target.max()}: there is one class only"
+                yield warning(message, term.op.where, f"check how the step makes them from {term.origin}")
 
 
 @check(explained_by=["constant_target", "sampler_repeats"])

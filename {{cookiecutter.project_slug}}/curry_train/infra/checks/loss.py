@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..findings import Findings, check, error, warning
+from ..findings import Finding, Findings, check, error, warning
 from ..probe import Probe
 from ..probe.terms import STOCK, Term
-from ..probe.trace import tensors_in
+from ..probe.trace import Op, tensors_in
 from . import some
 from .scores import LAYOUT
 
@@ -34,6 +34,16 @@ def loss_broadcast(probe: Probe) -> Findings:
             return
 
 
+def _misplaced_classes(term: Term, between: list[Op]) -> Finding:
+    head = term.heads[0]
+    for op in between:
+        if op.name == "log_softmax" and op.parents == [head] and op.out.logsumexp(head.axis).abs().max() > 0.05:
+            message = f"the log-softmax runs over another axis of {list(op.shape)} than the classes"
+            return error(message, op.where, f"normalize over dim={head.axis}")
+    message = f"the head's class axis in {list(head.shape)} is not axis {term.axis} of what {term.name} gets"
+    return error(message, term.op.where, "move the class axis with permute or transpose, not view or reshape")
+
+
 @check(explained_by=["not_log_probabilities", "softmax_before_loss"])
 def loss_layout(probe: Probe) -> Findings:
     """A reshape scrambles the class axis, or pairs scores with other examples' labels."""
@@ -49,12 +59,7 @@ def loss_layout(probe: Probe) -> Findings:
         if term.kind == "classes" and head.shape[head.axis] == term.classes and (between or len(head.shape) > 2):
             first = term.given(head.fill(F.one_hot(torch.tensor(1), term.classes))) if term.classes > 1 else term.scores
             if (term.rows(first).argmax(1) == 1).float().mean() < 0.9:
-                message = (
-                    f"the head's class axis in {list(head.shape)} is not axis {term.axis} of what {term.name} gets"
-                )
-                yield error(
-                    message, term.op.where, "move the class axis with permute or transpose, not view or reshape"
-                )
+                yield _misplaced_classes(term, between)
                 continue
         labels = probe.trace.fields[term.field] if term.field else None
         if labels is None or labels.ndim != 2 or len(head.shape) != 3 or head.axis != -1 or not term.labelled:
@@ -148,3 +153,14 @@ def ignored_class(probe: Probe) -> Findings:
             message = f"{term.name} ignores class {some(lost.unique().tolist())}"
             help = "leave ignore_index at -100, and neither mask nor zero-weight a real class"
             yield warning(f"{message}: {len(lost) / len(labels):.0%} of the examples", term.op.where, help)
+
+
+@check(explained_by=["constant_target", "sorted_data", "sampler_repeats", "loss_layout"])
+def head_too_wide(probe: Probe, times: float = 3.0) -> Findings:
+    """The head has several times more outputs than the examples have classes."""
+    for term in probe.terms:
+        if term.labelled and term.direct and term.field and probe.trace.fields[term.field].ndim == 1:
+            classes, counts = probe.train.values(term.field).unique(return_counts=True)
+            if counts.min() >= 5 and 1 < classes.max() + 1 == len(classes) <= term.classes / times:
+                message = f"the head has {term.classes} outputs, but {probe.train} have only {len(classes)} classes"
+                yield warning(message, term.heads[0].where, "size the last layer from the data")

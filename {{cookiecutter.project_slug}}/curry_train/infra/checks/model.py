@@ -108,3 +108,14 @@ def repeated_layer(probe: Probe) -> Findings:
                     message, probe.trace.describe(child) or name, "build each one: [Block() for _ in range(n)]"
                 )
                 return
+
+
+@check
+def discarded_result(probe: Probe) -> Findings:
+    """An activation or dropout is computed and thrown away, while the network goes on with its input."""
+    used = set(probe.trace.used)
+    for op in probe.trace.ops:
+        if op.name in ("relu", "leaky_relu", "gelu", "silu", "tanh", "dropout") and op.owned and op.learned:
+            if not op.children and op not in used and op.parents and op.parents[0] in used and op.parents[0].body:
+                yield warning(f"the result of {op.name} is discarded, so it has no effect", op.where, "assign it")
+                return

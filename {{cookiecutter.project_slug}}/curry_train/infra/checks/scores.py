@@ -93,13 +93,11 @@ def sigmoid_before_loss(probe: Probe) -> Findings:
 def not_log_probabilities(probe: Probe) -> Findings:
     """nll_loss, kl_div or ctc_loss is given scores that are not log-probabilities over the classes."""
     for op in probe.trace.tail:
-        if op.name not in ("nll_loss", "kl_div", "ctc_loss", "cross_entropy") or not op.learned:
+        if op.name not in ("nll_loss", "kl_div", "ctc_loss") or not op.learned:
             continue
         scores = op.args[0].detach().float()
-        axis = 1 if op.name in ("nll_loss", "cross_entropy") and scores.ndim > 1 else -1
+        axis = 1 if op.name == "nll_loss" and scores.ndim > 1 else -1
         normal = [dim for dim in range(scores.ndim) if scores.logsumexp(dim).abs().max() < 0.05]
-        if op.name == "cross_entropy" and (not op.parents or op.parents[0].name != "log_softmax"):
-            continue  # it takes any scores
         maker = probe.trace.maker(op.args[0])
         where = (maker or op).where
         if axis % scores.ndim in normal or (op.name == "kl_div" and normal and normal != [0]):

@@ -72,7 +72,7 @@ def vanishing_signal(probe: Probe, floor: float = 1e-4) -> Findings:
 
 @check(explained_by=[*UPSTREAM, "exploding_signal"])
 def saturated_units(probe: Probe, share: float = 0.6) -> Findings:
-    """Most outputs of a hidden tanh or sigmoid sit at its limits, or attention starts one-hot."""
+    """Most outputs of a hidden tanh, sigmoid or RNN sit at its limits, or attention starts one-hot."""
     for op in probe.trace.used:
         attends = op.name == "scaled_dot_product_attention" or (op.name == "softmax" and len(op.shape) > 2)
         if attends and op.body and op.sample is not None and op.sample.shape[1] >= 8 and not probe.trained:
@@ -82,16 +82,13 @@ def saturated_units(probe: Probe, share: float = 0.6) -> Findings:
                     message, op.where, "divide the scores by the root of the head's width, and start Q and K small"
                 )
                 return
-        feeding = (
-            [parent for parent in op.ancestors(lambda o: not o.layer) if parent.layer][:1]
-            if op.name in ("tanh", "sigmoid")
-            else []
-        )
+        squashes = op.name in ("tanh", "sigmoid", "lstm", "gru", "rnn_tanh")
+        feeding = [o for o in op.ancestors(lambda o: not o.layer) if o.layer] if squashes else []
         if op.sample is None or not op.body or not feeding or not probe.is_fresh(feeding[0]):
             continue
-        if op.children and all(child.name in ("mul", "add", "radd") for child in op.children):
+        if not op.layer and op.children and all(child.name in ("mul", "add", "radd") for child in op.children):
             continue  # a gate, or part of a smooth ReLU
-        centred = op.sample if op.name == "tanh" else 2 * op.sample - 1
+        centred = 2 * op.sample - 1 if op.name == "sigmoid" else op.sample
         if (flat := float((centred.abs() > 0.98).float().mean())) > share:
             message = f"{flat:.0%} of the {op.name} outputs are saturated, where almost no gradient passes"
             yield warning(message, feeding[0].where, "scale this layer's weights down; init=auto and Xavier do")
@@ -101,12 +98,16 @@ def saturated_units(probe: Probe, share: float = 0.6) -> Findings:
 @check(explained_by=UPSTREAM)
 def symmetric_units(probe: Probe) -> Findings:
     """A hidden layer's units start identical."""
-    hidden = {w for op in _fresh_layers(probe) if op.body and op.name not in LOOKUPS for w in op.weights}
-    twins = {name: p for name, p in probe.parameters.items() if p in hidden and has_twin_units(p)}
+    layers = _fresh_layers(probe)
+    axes = {w: 0 for op in layers if op.body and op.name not in LOOKUPS for w in op.weights}
+    tables = [w for op in layers if op.name in LOOKUPS for w in op.weights if w is op.args[1]]
+    axes |= {w: 1 for w in tables if w.flatten()[0] and probe.gradients.get(w)}  # their units are columns
+    twins = {name: p for name, p in probe.parameters.items() if p in axes and has_twin_units(p, axes[p])}
     if not twins:
         return
-    stuck = [name for name in twins if name in probe.trial.twins and name in probe.overfit(False).twins]
-    if names := stuck or [name for name, p in twins.items() if p.any() and len(p[0].unique()) == 1]:
+    ends = {name: (name, axes[p]) for name, p in twins.items()}
+    stuck = [name for name, key in ends.items() if key in probe.trial.twins and key in probe.overfit(False).twins]
+    if names := stuck or [name for name, p in twins.items() if not axes[p] and p.any() and len(p[0].unique()) == 1]:
         start = "all zero" if not twins[names[0]].any() else "identical"
         message = f"the units' weights start {start}" + (", and stay symmetric in training" if stuck else "")
         yield (error if stuck else warning)(message, some(names), "initialize them at random; init=auto does")

@@ -87,7 +87,7 @@ def loss_not_scalar(probe: Probe) -> Findings:
 @check(stage=1)
 def loss_detached(probe: Probe) -> Findings:
     """The loss is not tied to the autograd graph."""
-    if probe.trace.result.requires_grad:
+    if probe.trace.result.grad_fn:  # requires_grad_() on the loss only hides the fault
         return
     if not probe.parameters:
         yield error("every parameter is frozen, so there is no gradient", "model", "set requires_grad on some")
@@ -121,8 +121,9 @@ def data_not_finite(probe: Probe) -> Findings:
                     place = f"example {sum(scan.sizes[:index]) + row} as read" + (
                         f", column {column}" if column else ""
                     )
+                    kind = "inputs" if name in probe.trace.inputs else "targets"
                     count = sum(int(hole.sum()) for _, hole in holes)
-                    message = f"the {scan.name} data is not finite: {count} NaN or infinite in {scan}"
+                    message = f"the {scan.name} data's {kind} are not finite: {count} NaN or infinite in {scan}"
                     yield error(message, f"{name}, {place}", "fill in or drop them; check any division by a zero std")
                     return
 

@@ -58,11 +58,13 @@ class Trial:
     update: dict[str, Tensor] = field(default_factory=dict)  # its change in step 2, when zero layers have woken
     gradient: dict[str, Tensor] = field(default_factory=dict)  # its gradient in that step
     starved: set[str] = field(default_factory=set)  # parameters whose gradient was exactly zero throughout
-    twins: set[str] = field(default_factory=set)  # weights whose units are all alike at the end
+    twins: set[tuple[str, int]] = field(default_factory=set)  # weights that end alike all along an axis
 
 
-def has_twin_units(weight: Tensor) -> bool:
-    return weight.ndim > 1 and len(weight) > 1 and weight[0].equal(weight[1]) and weight[0].equal(weight[-1])
+def has_twin_units(weight: Tensor, axis: int = 0) -> bool:
+    if weight.ndim < 2 or weight.shape[axis] < 2:
+        return False
+    return all(weight.select(axis, 0).equal(weight.select(axis, other)) for other in (1, -1))
 
 
 def speed_up(optimizer: Optimizer) -> None:
@@ -110,5 +112,5 @@ def fit(
             trial.update = {name: after[name].float() - before[name].float() for name in trial.gradient}
             before = after
         del moved  # or these gradients would stay in memory beside the next step's
-    trial.twins = {name for name, p in parameters.items() if has_twin_units(p)}
+    trial.twins = {(name, axis) for name, p in parameters.items() for axis in (0, 1) if has_twin_units(p, axis)}
     return trial
