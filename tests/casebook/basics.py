@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from setups import Net, digits, fault, healthy, mlp, setup
 from torch import nn
+from torch.utils.data import DataLoader
 
 
 @fault(r"out of range")
@@ -93,3 +94,26 @@ def second_activation_is_not_assigned():
 def probabilities_returned_beside_the_logits():
     model = Net(lambda m, x: (logits := m.body(x), logits.softmax(1), logits.tanh()), body=mlp())
     return setup(model, digits(), lambda out, y: F.cross_entropy(out[0], y))
+
+
+def pooled_rows(pool):
+    """Digits as sequences of 4 to 8 rows, padded with zeros."""
+    x, y, *_ = digits()
+    mask = torch.arange(8) < torch.randint(4, 9, (len(x), 1))
+    examples = [{"x": a, "mask": m, "y": b} for a, m, b in zip(x.view(-1, 8, 8) * mask[..., None], mask, y)]
+    model = Net(lambda m, rows: m.body(rows), body=mlp(8, 10))
+
+    def step(model, batch):
+        return F.cross_entropy(pool(model(batch["x"]), batch), batch["y"])
+
+    return setup(model, digits(), step=step, train_data=DataLoader(examples, 64, shuffle=True), val_data=None)
+
+
+@fault(r"mask")
+def padded_rows_are_pooled_with_the_rest():
+    return pooled_rows(lambda scores, _: scores.mean(1))
+
+
+@healthy
+def padded_rows_are_masked_out_of_the_pool():
+    return pooled_rows(lambda scores, b: (scores * b["mask"][..., None]).sum(1) / b["mask"].sum(1, keepdim=True))

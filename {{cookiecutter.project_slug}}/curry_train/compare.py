@@ -51,20 +51,12 @@ def compare(raw: dict[str, Any]) -> None:
     table = [("strategy", "initial loss", f"steps to {target:.3g}", "final validation loss")]
     for name, each, median in zip(strategies, losses.unbind(1), medians.tolist()):
         steps = next((str(step) for step, loss in zip(marks, median) if loss <= target), "never")
-        table.append(
-            (
-                name,
-                f"{median[0]:.4g}",
-                steps,
-                f"{each[:, -1].mean():.4g} ± {each[:, -1].std(correction=min(1, seeds - 1)):.2g}",
-            )
-        )
+        spread, mean = torch.std_mean(each[:, -1], correction=min(1, seeds - 1))
+        table.append((name, f"{median[0]:.4g}", steps, f"{mean:.4g} ± {spread:.2g}"))
     print("\n".join("".join(f"{cell:18}" for cell in row).rstrip() for row in table))
-    series: Any = {
-        name: [p for p in zip(marks, median) if math.isfinite(p[1])]
-        for name, median in zip(strategies, medians.tolist())
-    }
-    plot = chart(f"validation loss, median of {seeds} seeds", "step", series, log=bool(medians.min() > 0))
+    finite = ([point for point in zip(marks, median) if math.isfinite(point[1])] for median in medians.tolist())
+    title = f"validation loss, median of {seeds} seeds"
+    plot = chart(title, "step", dict(zip(strategies, finite)), log=bool(medians.min() > 0))
     folder = Path(config.run_dir).expanduser() if config.run_dir else new_folder("compare")
     folder.mkdir(parents=True, exist_ok=True)
     render(folder / "compare.html", title="Initializations compared", table=table, sections={"Curves": [plot]})

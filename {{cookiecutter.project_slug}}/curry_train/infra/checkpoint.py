@@ -25,9 +25,8 @@ def save(path: Path, state: dict[str, Any]) -> None:
         with replacing(path) as file:
             torch.save({"format": FORMAT, **state}, file)
     except (OSError, RuntimeError) as failure:
-        raise UserError(
-            f"could not write {path} ({failure.__context__ or failure}); earlier checkpoints are whole"
-        ) from failure
+        cause = failure.__context__ or failure
+        raise UserError(f"could not write {path} ({cause}); earlier checkpoints are whole") from failure
 
 
 def can_hold(value: Any) -> bool:

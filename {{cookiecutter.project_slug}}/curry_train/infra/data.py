@@ -59,11 +59,9 @@ class Reader(Dataset[Any]):
             generator = torch.Generator().manual_seed(mix(self.seed, epoch))
             self._epoch, self._order = epoch, torch.randperm(len(self.dataset), generator=generator)
         indices = self._order[offset : offset + stop - start]
-        return (
-            indices
-            if len(indices) == stop - start
-            else torch.cat([indices, self._shuffled(start + len(indices), stop)])
-        )
+        if len(indices) == stop - start:
+            return indices
+        return torch.cat([indices, self._shuffled(start + len(indices), stop)])
 
     def batch(self, start: int, stop: int, shuffled: bool) -> Any:
         indices = self._shuffled(start, stop) if shuffled else torch.arange(start, stop)
@@ -101,9 +99,7 @@ class Reader(Dataset[Any]):
         parts = world.size * accumulate
         if batch_size < parts:
             raise UserError(f"trainer.batch_size, {batch_size}, is too small to split into {parts} parts")
-        edges = [
-            batch_size * part // parts for part in range(world.rank * accumulate, (world.rank + 1) * accumulate + 1)
-        ]
+        edges = [batch_size * (world.rank * accumulate + part) // parts for part in range(accumulate + 1)]
         starts = ((step - 1) * batch_size for step in steps)
         return self.read(([(at + a, at + b, True) for a, b in pairwise(edges)] for at in starts), world.device)
 

@@ -143,11 +143,8 @@ class Engine:
 
             for index, moments in state["optimizer"]["state"].items():
                 p: Any = self.parameters[index]
-                moments |= {
-                    k: distribute_tensor(t, p.device_mesh, p.placements)
-                    for k, t in moments.items()
-                    if t.shape == p.shape
-                }
+                for key in [key for key, moment in moments.items() if moment.shape == p.shape]:
+                    moments[key] = distribute_tensor(moments[key], p.device_mesh, p.placements)
         self.optimizer.load_state_dict(state["optimizer"])
         self.scheduler.load_state_dict(state["scheduler"])
         if state["scaler"]:

@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -25,7 +25,7 @@ class Finding:
         return "\n".join([f"{title}: {self.message}", *notes])
 
 
-Findings = Iterator[Finding]
+Findings = Iterable[Finding]
 
 
 def error(message: str, where: str = "", help: str = "") -> Finding:

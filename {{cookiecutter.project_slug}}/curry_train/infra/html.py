@@ -40,9 +40,8 @@ def chart(title: str, axis: str, series: Series, log: bool = False, names: Seque
         y_ticks = [tick for tick in _ticks(math.floor(min(ys)), math.ceil(max(ys))) if tick % 1 == 0]
 
     def place(x: float, y: float) -> tuple[float, float]:
-        return round(WIDTH * (x - left) / (right - left), 1), round(
-            HEIGHT * (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0]), 1
-        )
+        across, down = (x - left) / (right - left), (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0])
+        return round(WIDTH * across, 1), round(HEIGHT * down, 1)
 
     return {
         "title": title,

@@ -58,18 +58,15 @@ class Progress:
                         tqdm.write(f"warning: step {step} was skipped: {fault}, first at {place}", file=sys.stderr)
                 if self.bad_steps >= MOST_BAD_STEPS:
                     first = step - self.bad_steps + 1
-                    raise UserError(
-                        f"the loss or gradient has not been finite since step {first}; the checkpoints are unharmed"
-                    )
+                    raise UserError(f"the loss or gradient has not been finite since step {first}")
                 continue
             self.bad_steps = 0
             self.unlogged.append([loss, norm])
             self.first_loss = loss if self.first_loss is None else self.first_loss
             self.diverged_steps = self.diverged_steps + 1 if loss > DIVERGED * max(abs(self.first_loss), 1) else 0
             if self.diverged_steps >= MOST_DIVERGED_STEPS:
-                raise UserError(
-                    f"the loss has diverged, from {self.first_loss:.3g} to {loss:.3g} at step {step}; lower optimizer.lr"
-                )
+                figures = f"from {self.first_loss:.3g} to {loss:.3g} at step {step}"
+                raise UserError(f"the loss has diverged, {figures}; lower optimizer.lr")
         pending.clear()
 
     def row(self) -> dict[str, float]:

@@ -47,9 +47,8 @@ class Run:
             raise UserError(f"{folder} already holds a run; pass resume=latest to continue it, or another run_dir")
         state = None if source is None else checkpoint.find(folder) if in_place else checkpoint.read(source, "latest")
         if state or (in_place and read_rows(folder)):
-            resume.require_same(
-                state["config"] if state else yaml.safe_load((folder / "config.yaml").read_bytes()), self.config
-            )
+            saved = state["config"] if state else yaml.safe_load((folder / "config.yaml").read_bytes())
+            resume.require_same(saved, self.config)
         self.home = folder if source is None else source if source.is_dir() else source.parent.parent
         return folder, state
 
@@ -71,9 +70,8 @@ class Run:
         write_report(folder, self.page, read_rows(folder))
         self.tracker.start(folder, (folder / ".run").read_text(), self.config)
         if results:
-            brief = {key: results[key] for key in ("passed", "findings")} | {
-                "init_loss": results["measurements"].get("init_loss")
-            }
+            brief = {key: results[key] for key in ("passed", "findings")}
+            brief["init_loss"] = results["measurements"].get("init_loss")
             self.tracker.summarize({f"preflight/{key}": value for key, value in brief.items()})
 
     def _rewind(self, step: int) -> None:
@@ -93,10 +91,9 @@ class Run:
 
     def log(self, row: dict[str, float]) -> None:
         if self.world.rank == 0:
+            strict = {key: value if math.isfinite(value) else None for key, value in row.items()}
             with (self.folder / "metrics.jsonl").open("a") as file:
-                file.write(
-                    json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}) + "\n"
-                )
+                file.write(json.dumps(strict) + "\n")
             self.tracker.log(row)
 
     def save(self, state: dict[str, Any], best: bool, latest: bool) -> None:

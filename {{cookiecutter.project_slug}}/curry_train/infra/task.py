@@ -45,9 +45,8 @@ class Task:
 
     def count(self, batch: Any) -> float:
         """A batch's weight among others: its labels that are not ignored, or else its examples."""
-        target = (
-            batch.get("labels") if hasattr(batch, "get") else batch[-1] if isinstance(batch, list | tuple) else None
-        )
+        last = batch[-1] if isinstance(batch, list | tuple) else None
+        target = batch.get("labels") if hasattr(batch, "get") else last
         return int((target != -100).sum()) if isinstance(target, Tensor) and target.dtype == torch.long else size(batch)
 
     def totals(self, output: Tensor, target: Tensor) -> Tensor:

@@ -37,10 +37,8 @@ def watching(engine: Engine, batch: Any, step: int, tracker: Tracker) -> Iterato
     for op in trace.ops:
         if op.sample is not None and op.module is not None and (op.layer or op.weights):
             name = trace.names.get(op.module) or "model"
-            seen |= {
-                f"activation_mean/{name}": float(op.sample.mean()),
-                f"activation_std/{name}": float(op.sample.std()),
-            }
+            seen[f"activation_mean/{name}"] = float(op.sample.mean())
+            seen[f"activation_std/{name}"] = float(op.sample.std())
             if any("elu" in child.name or child.name == "silu" for child in op.children):
                 seen[f"dead_units/{name}"] = float((op.sample.amax(0) <= 0).float().mean())
     tracker.log(seen)

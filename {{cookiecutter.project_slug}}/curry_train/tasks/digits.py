@@ -48,6 +48,5 @@ class Digits(Task):
         except ValueError as failure:
             raise UserError(f"{input} must hold 64 comma-separated pixels a line, and no header: {failure}") from None
         confidence, digits = model(as_images(pixels).to(device_of(model))).softmax(1).max(1)
-        return "prediction,confidence\n" + "".join(
-            f"{d},{c:.4f}\n" for d, c in zip(digits.tolist(), confidence.tolist())
-        )
+        rows = (f"{digit},{share:.4f}\n" for digit, share in zip(digits.tolist(), confidence.tolist()))
+        return "prediction,confidence\n" + "".join(rows)

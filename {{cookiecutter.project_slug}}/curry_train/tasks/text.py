@@ -19,6 +19,7 @@ from curry_train.infra.probe import Probe
 from curry_train.infra.task import Task
 
 LARGEST = 4 * 2**30  # bytes
+CODE_POINTS = 0x110000  # in Unicode
 CONTINUATION, TEMPERATURE = 500, 0.8  # characters that predict adds, and how boldly
 
 
@@ -90,22 +91,20 @@ def code_points(path: Path | None, encoding: str) -> Iterator[np.ndarray]:
     if path is None:
         from pydoc_data.topics import topics
 
-        yield np.frombuffer(
-            "".join(topics[name] for name in ("types", "specialnames", "compound")).encode("utf-32-le"), np.uint32
-        )
+        sample = "".join(topics[name] for name in ("types", "specialnames", "compound"))
+        yield np.frombuffer(sample.encode("utf-32-le"), np.uint32)
         return
-    if not path.is_file() or path.stat().st_size > LARGEST:
-        raise UserError(
-            f"{path} is above the limit of {LARGEST // 2**30} GiB" if path.is_file() else f"there is no file at {path}"
-        )
+    if not path.is_file():
+        raise UserError(f"there is no file at {path}")
+    if path.stat().st_size > LARGEST:
+        raise UserError(f"{path} is above the limit of {LARGEST // 2**30} GiB")
     try:
         with path.open(encoding=encoding) as file:
             while piece := file.read(2**22):
                 yield np.frombuffer(piece.replace("\ufeff", "").encode("utf-32-le"), np.uint32)
     except (UnicodeError, LookupError) as failure:
-        raise UserError(
-            f"{path} is not {encoding} text ({failure}); set task.encoding, such as cp1252 or utf-16"
-        ) from None
+        hint = "set task.encoding, such as cp1252 or utf-16"
+        raise UserError(f"{path} is not {encoding} text ({failure}); {hint}") from None
 
 
 @dataclass
@@ -116,20 +115,17 @@ class Text(Task):
 
     def read(self) -> tuple[Windows, Windows]:
         path = Path(self.path) if self.path else None
-        counts = sum(
-            (np.bincount(piece, minlength=0x110000) for piece in code_points(path, self.encoding)), np.zeros(1, int)
-        )
+        counts = np.zeros(CODE_POINTS, int)
+        for piece in code_points(path, self.encoding):
+            counts += np.bincount(piece, minlength=CODE_POINTS)
         present = "".join(map(chr, np.flatnonzero(counts)))
         if counts.sum() < 20 * self.context or len(present) < 2:
-            raise UserError(
-                f"{path} has {counts.sum()} characters of {len(present)} kinds; it needs {20 * self.context}, of two or more"
-            )
+            needs = f"it needs {20 * self.context}, of two or more"
+            raise UserError(f"{path} has {counts.sum()} characters of {len(present)} kinds; {needs}")
         alphabet = self.facts.setdefault("target", present)
         if new := set(present) - set(alphabet):
-            raise UserError(
-                f"the earlier run has no character {min(new)!r}; start them anew with fresh=[embedding,head]"
-            )
-        table = np.zeros(0x110000, np.min_scalar_type(len(alphabet) - 1))
+            raise UserError(f"the earlier run has no character {min(new)!r}; pass fresh=[embedding,head]")
+        table = np.zeros(CODE_POINTS, np.min_scalar_type(len(alphabet) - 1))
         table[list(map(ord, alphabet))] = np.arange(len(alphabet))
         ids, end = np.empty(counts.sum(), table.dtype), 0
         for piece in code_points(path, self.encoding):
@@ -137,9 +133,7 @@ class Text(Task):
             ids[start:end] = table[piece]
         sizes = {"outputs": len(alphabet), "context": self.context}
         self.facts |= {"sizes": sizes, "fingerprint": hashlib.sha256(ids.data).hexdigest()}
-        print(
-            f"{path.name if path else 'sample'}: {len(ids):,} characters of {len(alphabet)} kinds; the last tenth validates"
-        )
+        print(f"{path or 'sample'}: {len(ids):,} characters of {len(alphabet)} kinds; the last tenth validates")
         cut = len(ids) * 9 // 10
         return Windows(ids[:cut], self.context), Windows(ids[cut:], self.context)
 
@@ -148,10 +142,8 @@ class Text(Task):
 
     def predict(self, model: nn.Module, input: Path) -> str:
         """The input holds a prompt, and the output is that prompt continued."""
-        alphabet, prompt = (
-            self.facts["target"],
-            "".join(chr(c) for piece in code_points(input, self.encoding) for c in piece),
-        )
+        alphabet = self.facts["target"]
+        prompt = "".join(chr(c) for piece in code_points(input, self.encoding) for c in piece)
         if unseen := set(prompt) - set(alphabet):
             print(f"the model skips characters that it never saw: {''.join(sorted(unseen))!r}")
         if not (ids := [alphabet.index(character) for character in prompt if character not in unseen]):

@@ -1,7 +1,5 @@
 """The training data: its scale, its order, and how its labels relate to its inputs."""
 
-from itertools import chain
-
 import torch
 from torch import Tensor
 
@@ -41,7 +39,7 @@ def input_scale(probe: Probe, largest: float = 20.0, smallest: float = 0.02) -> 
             return
 
 
-@check(explained_by=["every_label_ignored"])
+@check(explained_by=["every_label_ignored", "sampler_repeats"])
 def constant_target(probe: Probe) -> Findings:
     """Every training target has the same value."""
     for index, term in enumerate(probe.terms):
@@ -52,16 +50,11 @@ def constant_target(probe: Probe) -> Findings:
             help = "check how the labels are read and cast" + ("" if probe.train.complete else ", and shuffle the data")
             report = error if probe.train.complete and len(probe.terms) == 1 else warning
             yield report(message, term.field or "", help)
-        elif (
-            term.labelled
-            and term.origin
-            and len(term.target) >= 16
-            and probe.trace.fields[term.origin].diff(dim=0).any()
-        ):
-            later = (
-                t.target for run in probe.other_runs(3 if probe.costly else 30) for t in find_terms(run)[index:][:1]
-            )
-            if all((target == term.target.max()).all() for target in chain([term.target], later)):
+        elif term.labelled and term.origin and len(term.target) >= 16 and term.target.min() == term.target.max():
+            if not probe.trace.fields[term.origin].diff(dim=0).any():
+                continue  # the first batch is just like that
+            runs = probe.other_runs(3 if probe.costly else 30)
+            if all((t.target == term.target.max()).all() for run in runs for t in find_terms(run)[index:][:1]):
                 message = f"every label that {term.name} gets is the same, {term.target.max()}: there is one class only"
                 yield warning(message, term.op.where, f"check how the step makes them from {term.origin}")
 
@@ -76,9 +69,8 @@ def sorted_data(probe: Probe) -> Findings:
         _, classes, counts = labels.unique(return_inverse=True, return_counts=True)
         differ = 1 - float((counts / len(labels)).square().sum())  # how often two labels would, by chance
         lag = max(probe.train.sizes[0], 8)  # past the runs that a class-balanced sampler makes within a batch
-        clumped = len(labels) > 8 * lag and all(
-            (classes[k:] != classes[:-k]).float().mean() < 0.6 * differ for k in (lag, lag + 1)
-        )
+        changing = [(classes[k:] != classes[:-k]).float().mean() for k in (lag, lag + 1)]
+        clumped = len(labels) > 8 * lag and max(changing) < 0.6 * differ
         monotone = bool((classes.diff() >= 0).all() or (classes.diff() <= 0).all())
         if differ * len(labels) > 10 and (monotone or (clumped and differ * len(labels) > 50)):
             changes = int(classes.diff().count_nonzero())

@@ -153,11 +153,8 @@ def no_prior_bias(probe: Probe, share_of_loss: float = 0.3, spread: float = 300.
             else:
                 continue
             best, blank = _entropy(shares), math.log(term.classes)
-            if (
-                0 < best < share_of_loss * blank
-                and shares.max() > 0.8
-                and term.loss(term.average) > 0.8 * term.blank_loss
-            ):
+            skewed = 0 < best < share_of_loss * blank and shares.max() > 0.8
+            if skewed and term.loss(term.average) > 0.8 * term.blank_loss:
                 message = f"the labels are imbalanced ({shares.max():.1%} in one class) and the head has no prior bias"
                 yield warning(f"{message}: it starts at {blank:.3g} where a constant scores {best:.3g}", where, help)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_convert
 
 from ..batches import fields, size
 from ..findings import Findings, check, error, warning
@@ -22,25 +22,20 @@ def _dataset(data: Any) -> Any:
 
 
 def _values(item: Any) -> Tensor:
-    parts = fields(torch.utils.data.default_convert(item)).values()
-    return torch.cat(
-        [torch.empty(0), *(t.detach().flatten().float().nan_to_num().cpu() for t in parts if not t.is_sparse)]
-    )
+    parts = [t for t in fields(default_convert(item)).values() if not t.is_sparse]
+    return torch.cat([torch.empty(0), *(t.detach().flatten().float().nan_to_num().cpu() for t in parts)])
 
 
 @check
 def one_shot_data(probe: Probe) -> Findings:
     """The data wraps a running iterator, so it cannot be read twice."""
     for scan in probe.scans:
+        where = type(scan.data).__name__
         if scan.one_shot:
-            message = (
-                f"the {scan.name} data wraps a one-shot iterator, so preflight consumed {len(scan.batches)} batches"
-            )
-            yield warning(message, type(scan.data).__name__, "create the iterator inside __iter__")
+            message = f"the {scan.name} data wraps a one-shot iterator: preflight consumed {len(scan.batches)} batches"
+            yield warning(message, where, "create the iterator inside __iter__")
         elif not scan.batches:
-            yield error(
-                f"the {scan.name} data yields no batches", type(scan.data).__name__, "check its size and drop_last"
-            )
+            yield error(f"the {scan.name} data yields no batches", where, "check its size and drop_last")
 
 
 @check
@@ -84,11 +79,9 @@ def data_changes(probe: Probe) -> Findings:
         where = f"{type(dataset).__name__}.__getitem__"
         held = dataset[0]
         reads = [_values(held), *(_values(dataset[0]) for _ in range(3))]
-        if (
-            _values(held).equal(reads[0])
-            and dataset[len(dataset) - 1] is not None
-            and not _values(held).equal(reads[0])
-        ):
+        intact = _values(held).equal(reads[0])
+        dataset[len(dataset) - 1]  # does reading another example overwrite the one held?
+        if intact and not _values(held).equal(reads[0]):
             message = f"the {scan.name} data set returns one reused buffer, so a batch repeats the same example"
             yield error(message, where, "return a copy")
             return
@@ -96,7 +89,7 @@ def data_changes(probe: Probe) -> Findings:
             continue
         steps = torch.stack(reads).diff(dim=0)
         drifts = len(steps[0].nonzero()) > 8 and F.cosine_similarity(steps[:-1], steps[1:]).min() > 0.999
-        if not _values(held).equal(reads[0]) or (drifts and _keeps_drifting(dataset, reads[-1], steps[-1])):
+        if not intact or (drifts and _keeps_drifting(dataset, reads[-1], steps[-1])):
             message = f"the {scan.name} data changes between reads: reading an example modifies it in place"
             yield error(message, where, "transform a copy: x = self.x[i].clone()")
             return
@@ -104,9 +97,7 @@ def data_changes(probe: Probe) -> Findings:
             pairs = [(dataset[i], dataset[i]) for i in range(min(8, len(dataset)))]
             pairs = [pair for pair in pairs if isinstance(pair[0], tuple) and len(_values(pair[0][-1])) == 1]
             if sum(_values(a[:-1]).equal(_values(b[:-1])) and bool(a[-1] != b[-1]) for a, b in pairs) > 1:
-                yield warning(
-                    "the same input gets a different, random label between reads", where, "fix each label once"
-                )
+                yield warning("the same input gets a different, random label between reads", where, "fix it once")
 
 
 def _keeps_drifting(dataset: Any, last: Tensor, direction: Tensor) -> bool:
@@ -119,17 +110,10 @@ def _keeps_drifting(dataset: Any, last: Tensor, direction: Tensor) -> bool:
 def validation_random(probe: Probe) -> Findings:
     """Validation examples differ from one read to the next."""
     scan = probe.val
-    if (dataset := _dataset(scan.data)) is not None:
-        changed = any(not _values(dataset[i]).equal(_values(dataset[i])) for i in range(min(8, len(dataset))))
-    else:
-        changed = False
-    if (
-        not changed
-        and scan.complete
-        and scan.batches
-        and not scan.one_shot
-        and not getattr(scan.data, "num_workers", 0)
-    ):
+    dataset = _dataset(scan.data)
+    changed = any(not _values(dataset[i]).equal(_values(dataset[i])) for i in range(min(8, length(dataset) or 0)))
+    cheap = scan.complete and scan.batches and not scan.one_shot and not getattr(scan.data, "num_workers", 0)
+    if cheap and not changed:
         again, names = next(read(scan.data), None), list(scan.fields[0])
         if again is not None and all(scan.column(name) is not None for name in names):
             keys = set(fingerprints(fields(again), names, size(again)))

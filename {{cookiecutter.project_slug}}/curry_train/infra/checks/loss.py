@@ -49,11 +49,8 @@ def loss_layout(probe: Probe) -> Findings:
     """A reshape scrambles the class axis, or pairs scores with other examples' labels."""
     for term in probe.terms:
         between = [op for op in term.path if not op.layer]
-        if (
-            not term.direct
-            or not term.expects
-            or any(op.name not in LAYOUT | {"log_softmax", "getitem"} for op in between)
-        ):
+        rearranged = all(op.name in LAYOUT | {"log_softmax", "getitem"} for op in between)
+        if not (term.direct and term.expects and rearranged):
             continue
         head = term.heads[0]
         if term.kind == "classes" and head.shape[head.axis] == term.classes and (between or len(head.shape) > 2):
@@ -66,13 +63,10 @@ def loss_layout(probe: Probe) -> Findings:
             continue
         if head.shape[:2] == labels.shape[::-1] != labels.shape and all(op.name in LAYOUT for op in between):
             order = torch.arange(labels.numel(), device=labels.device).view_as(labels) % min(251, term.classes)
-            placed = probe.trace.replay(
-                [(labels, order), (head.out, order.T[..., None].to(head.out).expand(head.shape))]
-            )
+            marked = order.T[..., None].to(head.out).expand(head.shape)
+            placed = probe.trace.replay([(labels, order), (head.out, marked)])
             if not term.rows(placed(term.scores))[:, 0].long().equal(placed(term.target).flatten()):
-                message = (
-                    f"scores {list(head.shape)} and labels {list(labels.shape)} are flattened in different axis order"
-                )
+                message = f"scores {list(head.shape)} and labels {list(labels.shape)} flatten in different axis order"
                 yield error(f"{message}, so they do not align", term.op.where, "transpose one before flattening")
 
 
@@ -84,7 +78,7 @@ def _hot(term: Term) -> Tensor:
     return F.one_hot(term.target.flatten().clamp(min=0), term.classes).view(rest).movedim(-1, term.axis).float()
 
 
-@check(explained_by=["loss_broadcast"])
+@check(explained_by=["loss_broadcast", "not_log_probabilities"])
 def loss_sign(probe: Probe) -> Findings:
     """Lowering the loss moves predictions away from the targets."""
     result = probe.trace.result
@@ -118,16 +112,12 @@ def loss_degenerate(probe: Probe) -> Findings:
                 continue  # rewards or weights, which may have either sign
             blank, where = term.blank_loss, probe.trace.tail[-1].where
             pulls = [term.gradient(term.scores, target) for target in (term.target, term.target.roll(1, 0))]
-            for near, far in (
-                [term.loss(torch.full_like(term.scores, k * sign)) for k in (30, 3000)] for sign in (1, -1)
-            ):
+            for sign in (1, -1):
+                near, far = (term.loss(torch.full_like(term.scores, k * sign)) for k in (30, 3000))
                 if far < 50 * near < -50 or 0 <= abs(near) < 1e-4 * blank:
-                    message = (
-                        f"the loss is unbounded or one-sided: a constant output takes it from {blank:.3g} to {far:.3g}"
-                    )
-                    yield warning(
-                        message, where, "square the error, apply log_softmax, or count the negative class too"
-                    )
+                    message = f"the loss is unbounded or one-sided: a constant takes it from {blank:.3g} to {far:.3g}"
+                    help = "square the error, apply log_softmax, or count the negative class too"
+                    yield warning(message, where, help)
                     return
             if pulls[0].equal(pulls[1]) and not term.target.equal(term.target.roll(1, 0)):
                 message = "the loss's gradient does not depend on the target: a threshold or argmax cuts the graph"

@@ -43,26 +43,19 @@ def norm_settings(probe: Probe, largest_eps: float = 0.02, largest_momentum: flo
             continue
         eps, momentum = op.kwargs.get("eps") or 0, op.kwargs.get("momentum", 0.1)
         running = op.name == "batch_norm" and op.args[1] is not None and probe.is_fresh(op)
+        training, name = op.kwargs.get("training"), op.name
         if eps > largest_eps:
-            message, help = (
-                f"eps is {eps:g}, so it hardly normalizes",
-                "the second positional argument is eps, not momentum",
-            )
-        elif running and op.kwargs["training"] and momentum == 0:
-            message, help = "momentum is 0, so its running statistics never move", "use the default, 0.1"
-        elif running and op.kwargs["training"] and momentum > largest_momentum and getattr(op.module, "momentum", 1):
-            message = f"momentum is {momentum:g}, so its running statistics follow only the last batch"
-            help = f"PyTorch counts it the other way round: use {1 - momentum:.3g}"
-        elif (
-            running and not op.kwargs["training"] and not op.args[1].any() and any(w.requires_grad for w in op.weights)
-        ):
-            message, help = "runs in eval mode on running statistics that were never learned", "call train() on it"
-        else:
-            continue
-        yield warning(
-            f"{op.name} {message}".replace(" eps", "'s eps").replace(" momentum", "'s momentum"), op.where, help
-        )
-        return
+            help = "the second positional argument is eps, not momentum"
+            return [warning(f"{name}'s eps is {eps:g}, so it hardly normalizes", op.where, help)]
+        if running and training and momentum == 0:
+            return [warning(f"{name}'s momentum is 0, so its running statistics never move", op.where, "use 0.1")]
+        if running and training and momentum > largest_momentum and getattr(op.module, "momentum", 1):
+            message = f"{name}'s momentum is {momentum:g}, so its running statistics follow only the last batch"
+            return [warning(message, op.where, f"PyTorch counts it the other way round: use {1 - momentum:.3g}")]
+        if running and not training and not op.args[1].any() and any(w.requires_grad for w in op.weights):
+            message = f"{name} runs in eval mode on running statistics that were never learned"
+            return [warning(message, op.where, "call train() on it")]
+    return []
 
 
 @check
@@ -83,15 +76,13 @@ def dropout_rate(probe: Probe, largest: float = 0.75) -> Findings:
 @check
 def frozen_head(probe: Probe) -> Findings:
     """The last layer is frozen at random values."""
+    trains = any(w.requires_grad for op in probe.trace.layers for w in op.weights)
     for term in probe.terms:
         head = term.heads[0] if term.direct and term.field and not probe.trained else None
-        if head and head.owned and head.weights and not any(w.requires_grad for w in head.weights):
-            if any(w.requires_grad for op in probe.trace.layers for w in op.weights) and any(
-                w.ndim > 1 and not looks_trained(w) for w in head.weights
-            ):
-                yield warning(
-                    "the head is frozen at its random start, and gets no gradient", head.where, "set its requires_grad"
-                )
+        if not head or not head.owned or any(w.requires_grad for w in head.weights) or not trains:
+            continue
+        if any(w.ndim > 1 and not looks_trained(w) for w in head.weights):
+            yield warning("the head is frozen at its random start, and gets no gradient", head.where, "unfreeze it")
 
 
 @check
@@ -101,12 +92,9 @@ def repeated_layer(probe: Probe) -> Findings:
         slots = Counter(child for key, child in container._modules.items() if key.isdigit() and child is not None)
         for child, count in slots.items():
             if count > 1 and any(p.requires_grad and p not in probe.trained for p in child.parameters()):
-                message = (
-                    f"the same {type(child).__name__} is repeated {count} times, so those layers share their weights"
-                )
-                yield warning(
-                    message, probe.trace.describe(child) or name, "build each one: [Block() for _ in range(n)]"
-                )
+                message = f"the same {type(child).__name__} is repeated {count} times, so those layers share weights"
+                where = probe.trace.describe(child) or name
+                yield warning(message, where, "build each one: [Block() for _ in range(n)]")
                 return
 
 
@@ -117,5 +105,6 @@ def discarded_result(probe: Probe) -> Findings:
     for op in probe.trace.ops:
         if op.name in ("relu", "leaky_relu", "gelu", "silu", "tanh", "dropout") and op.owned and op.learned:
             if not op.children and op not in used and op.parents and op.parents[0] in used and op.parents[0].body:
-                yield warning(f"the result of {op.name} is discarded, so it has no effect", op.where, "assign it")
+                effect = "nothing is dropped" if op.name == "dropout" else "that activation adds no non-linearity"
+                yield warning(f"the result of {op.name} is discarded, so {effect}", op.where, "assign it")
                 return

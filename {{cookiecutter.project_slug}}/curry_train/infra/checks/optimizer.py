@@ -19,9 +19,7 @@ def optimizer_settings(probe: Probe) -> Findings:
     """A parameter is listed twice, or eps or momentum has a value that cannot work."""
     counts = Counter(probe.optimized)
     if twice := [name for name, p in probe.parameters.items() if counts[p] > 1]:
-        yield warning(
-            "a parameter is in the optimizer twice, so it takes two updates a step", some(twice), "list it once"
-        )
+        yield warning("a parameter is in the optimizer twice, so it is updated twice", some(twice), "list it once")
     for group in probe.optimizer.param_groups:
         eps = group["eps"] if isinstance(group.get("eps"), float | int) else 1e-3
         if eps > 1 or group.get("momentum", 0) >= 1:
@@ -73,9 +71,8 @@ def weight_decay(probe: Probe, largest_share: float = 0.005) -> Findings:
             yield warning(message, "optimizer", help)
             return
     trial = probe.trial
-    fed = [
-        name for name, g in trial.gradient.items() if probe.parameters[name].ndim > 1 and g.count_nonzero() > len(g) / 2
-    ]
+    matrices = {name: g for name, g in trial.gradient.items() if probe.parameters[name].ndim > 1}
+    fed = [name for name, g in matrices.items() if g.count_nonzero() > len(g) / 2]
     inward = [name for name in fed if F.cosine_similarity(trial.update[name], -trial.start[name].float(), dim=0) > 0.6]
     if len(inward) > len(fed) / 2 and sum(len(trial.start[name]) for name in inward) > 100:
         message = "weight decay or a regularization penalty outweighs the data"

@@ -39,9 +39,7 @@ def no_gradient(probe: Probe) -> Findings:
     if probe.optimized:
         missing &= set(probe.optimized)  # the rest are frozen in effect, as a teacher is
     ran = {w for op in probe.trace.ops for w in op.weights}
-    missing -= (
-        {p for p in probe.trained if not any(p in set(op.weights) for op in probe.trace.used)} if missing else set()
-    )
+    missing -= probe.trained - {w for op in probe.trace.used for w in op.weights}  # such as a pooler that was loaded
     varies = any(op.name in ROUTING and op.learned for op in probe.trace.ops if op.owned)
     for run in probe.other_runs((3 if probe.costly else 12) if missing else 0):  # experts and dropped layers take turns
         reached = probe.gradient_norms(run).keys() if run.result.requires_grad else set()
@@ -66,9 +64,8 @@ def no_gradient(probe: Probe) -> Findings:
         message = f"{len(missing)} trainable parameters get no gradient: the forward pass never uses them"
         lists = [m for m in probe.model.modules() if isinstance(m, nn.ModuleList | nn.ModuleDict)]
         optional = {p for m in lists for p in m.parameters()} | {p for p in missing if p.ndim != 2 or 1 in p.shape}
-        yield (warning if missing <= optional else error)(
-            message, listed(missing), "call them, remove them or freeze them"
-        )
+        report = warning if missing <= optional else error
+        yield report(message, listed(missing), "call them, remove them or freeze them")
 
 
 def _mirrored(group: set[Tensor], others: set[Tensor]) -> bool:
@@ -88,11 +85,8 @@ def not_in_optimizer(probe: Probe) -> Findings:
         message += f", which holds {len(stale)} stale ones instead"
         yield error(message, some(missing), "create the optimizer after the last copy or replacement of a layer")
     else:
-        report = (
-            warning
-            if all(named[name] in probe.trained for name in missing) and held & probe.gradients.keys()
-            else error
-        )
+        maybe_meant = all(named[name] in probe.trained for name in missing) and held & probe.gradients.keys()
+        report = warning if maybe_meant else error
         yield report(message, some(missing), "add them to a parameter group, or freeze them with requires_grad_(False)")
 
 

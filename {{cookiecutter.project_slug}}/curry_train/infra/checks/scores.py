@@ -116,9 +116,7 @@ def target_outside_domain(probe: Probe) -> Findings:
     """Targets are not what the loss expects: outside 0..1, not a distribution, or swapped with the scores."""
     for op in probe.trace.tail:
         if op.name in SIGNED and (signs := op.args[SIGNED[op.name]]).min() == 0:
-            message = (
-                f"{op.name} needs targets of 1 or -1, but {(signs == 0).float().mean():.0%} are 0 and teach nothing"
-            )
+            message = f"{op.name} needs targets of 1 or -1, but {(signs == 0).float().mean():.0%} are 0"
             yield warning(message, op.where, "pass 2 * target - 1")
     for term in probe.terms:
         if term.kind == "values" or not term.expects or term.labelled:
@@ -140,9 +138,8 @@ def target_outside_domain(probe: Probe) -> Findings:
                 message = f"{term.name} needs targets within 0 to 1, but they run from {low:.4g} to {high:.4g}"
                 yield error(message, term.origin or term.op.where, "map the targets to 0..1, or to probabilities")
         elif term.kind == "classes" and ((total := target.sum(term.axis).float().mean()) - 1).abs() > 0.1:
-            if term.reduced and not any(
-                _sums_to_one(target, dim) for dim in range(1, target.ndim) if term.op.name == "kl_div"
-            ):
+            elsewhere = term.op.name == "kl_div" and any(_sums_to_one(target, dim) for dim in range(1, target.ndim))
+            if term.reduced and not elsewhere:
                 message = f"{term.name} needs a distribution over axis {term.axis}, but the targets sum to {total:.3g}"
                 help = "put the classes on that axis; for several labels an example, use a binary loss"
                 yield warning(message, term.origin or term.op.where, help)
@@ -152,15 +149,10 @@ def target_outside_domain(probe: Probe) -> Findings:
 def output_range(probe: Probe, unreachable: float = 0.05) -> Findings:
     """An activation after the head keeps the output from the values that the loss needs."""
     for op in probe.trace.tail:
-        if (
-            op.name == "poisson_nll_loss"
-            and op.kwargs["log_input"]
-            and op.parents[0].name in ("softplus", "exp", "relu")
-        ):
-            message = (
-                f"{op.name} takes exp of a rate that {op.parents[0].name} has made positive, so it cannot go below 1"
-            )
-            yield warning(message, op.where, "pass log_input=False")
+        if op.name == "poisson_nll_loss" and op.kwargs["log_input"]:
+            if (before := op.parents[0].name) in ("softplus", "exp", "relu"):
+                message = f"{op.name} takes exp of a rate that {before} has made positive, so it cannot go below 1"
+                yield warning(message, op.where, "pass log_input=False")
     for term in probe.terms:
         if term.expects == "logits" and term.path and _is_cosine(_culprit(term)):
             message = "the logits are cosines, bounded to the range -1 to 1, so no prediction can be confident"

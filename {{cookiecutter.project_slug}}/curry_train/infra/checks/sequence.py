@@ -69,9 +69,8 @@ def labels_not_shifted(probe: Probe) -> Findings:
     shifts, help = _shifts(probe), "shift once, along time: inputs ids[:, :-1] and labels ids[:, 1:]"
     if found := shifts.get(1):
         if found.axis == 0 and probe.stacked and found.given.shape == probe.trace.fields[found.source].shape:
-            yield error(
-                "the labels are shifted along the batch: each row has the next example's", found.term.op.where, help
-            )
+            message = "the labels are shifted along the batch: each row has the next example's"
+            yield error(message, found.term.op.where, help)
     elif found := shifts.get(0) or shifts.get(-1):
         at = _middle(found)
         if _felt(probe, found, slice(at + found.shift, at + found.shift + 1), slice(at, at + 1)):
@@ -87,9 +86,8 @@ def labels_shifted_twice(probe: Probe) -> Findings:
     shifts = _shifts(probe)
     if 1 not in shifts and 2 in shifts:
         message = "the labels are shifted twice: each position is scored on the token two places ahead"
-        yield error(
-            message, shifts[2].term.op.where, "shift in the data or in the loss; transformers models shift inside"
-        )
+        help = "shift in the data or in the loss; transformers models shift inside"
+        yield error(message, shifts[2].term.op.where, help)
 
 
 def _middle(found: Alignment) -> int:
@@ -161,7 +159,5 @@ def padding_in_loss(probe: Probe, share: float = 0.1) -> Findings:
         part = float((counted == filler).float().mean())
         runs = int((filled[:, 0] | filled[:, -1]).sum())
         if part > share and at_ends > 0.95 * filled.sum() and at_ends > 2 * runs > 2 and len(counted.unique()) > 2:
-            message = (
-                f"{part:.0%} of the labels that the loss counts are padding: id {int(filler)} fills the sequences' ends"
-            )
+            message = f"{part:.0%} of the labels that the loss counts are padding: id {int(filler)} fills the ends"
             yield warning(message, term.op.where, f"pass ignore_index={int(filler)}, or set those labels to -100")

@@ -24,9 +24,8 @@ def exploding_signal(probe: Probe, growth: float = 1e3) -> Findings:
     wanted = max([1.0, *(rms(t.target.nan_to_num()) for t in probe.terms if t.kind == "values" and t.supervised)])
     first, largest = next(iter(sizes.values()), 1.0), max(sizes, key=lambda op: sizes[op], default=None)
     if largest and sizes[largest] > growth * min(max(first, 0.1), 1) * math.sqrt(wanted):
-        yield warning(
-            f"activations explode: their rms grows from {first:.3g} to {sizes[largest]:.3g}", largest.where, help
-        )
+        growing = f"grows from {first:.3g} to" if first < sizes[largest] else "reaches"
+        yield warning(f"activations explode: their rms {growing} {sizes[largest]:.3g}", largest.where, help)
         return
     pulls = [(probe.gradients.get(w, 0) * float(w.detach().float().norm()), op) for op in layers for w in op.weights]
     pull, worst = max(pulls, key=lambda pair: pair[0], default=(0, None))
@@ -43,9 +42,7 @@ def dead_units(probe: Probe, share: float = 0.7) -> Findings:
             continue
         off = 0.0 if op.gradient is None else float(((op.sample < 0) & (op.gradient == 0)).float().mean())
         if ((dead := dead_share(op)) > share or off > 0.95) and op not in dict(_vanished(probe, 3e-2)):
-            message = (
-                f"{dead:.0%} of the {op.sample.shape[1]} units are dead, and {off:.0%} of all their outputs are off"
-            )
+            message = f"{dead:.0%} of the {op.sample.shape[1]} units are dead, and {off:.0%} of all outputs are off"
             yield warning(message, op.where, "start the biases at zero and centre the inputs; init=auto does")
             return
 
@@ -63,9 +60,7 @@ def _vanished(probe: Probe, floor: float) -> list[tuple[Op, float]]:
 def vanishing_signal(probe: Probe, floor: float = 1e-4) -> Findings:
     """The differences between examples fade with depth, and the gradients with them."""
     if faint := _vanished(probe, floor):
-        message = (
-            f"the signal vanishes: it shrinks {1 / min(s for _, s in faint):.0e} times on its way through the layers"
-        )
+        message = f"the signal vanishes: it shrinks {1 / min(s for _, s in faint):.0e} times through the layers"
         help = "use init=auto or Kaiming, prefer ReLU to sigmoid, or add residual connections and norms"
         yield warning(f"{message}, so the output hardly depends on the input", faint[0][0].where, help)
 
@@ -78,9 +73,7 @@ def saturated_units(probe: Probe, share: float = 0.6) -> Findings:
         if attends and op.body and op.sample is not None and op.sample.shape[1] >= 8 and not probe.trained:
             if (peak := float(op.sample.amax(1).mean())) > 0.8:
                 message = f"the attention is saturated: on average one key gets {peak:.0%} of it"
-                yield warning(
-                    message, op.where, "divide the scores by the root of the head's width, and start Q and K small"
-                )
+                yield warning(message, op.where, "divide the scores by the root of a head's width; start Q and K small")
                 return
         squashes = op.name in ("tanh", "sigmoid", "lstm", "gru", "rnn_tanh")
         feeding = [o for o in op.ancestors(lambda o: not o.layer) if o.layer] if squashes else []
@@ -129,6 +122,4 @@ def zero_gradient(probe: Probe) -> Findings:
         zero = [name for name in zero if not norms.get(probe.parameters[name])]
     if zero:
         help = "look for a product of two zero factors, a mask of zeros, or a round, sign or clamp after them"
-        yield warning(
-            f"the gradient of {len(zero)} weights is exactly zero, and stays so in training", some(zero), help
-        )
+        yield warning(f"the gradient of {len(zero)} weights is exactly zero, and stays so", some(zero), help)

@@ -37,10 +37,8 @@ def _extreme_runs(probe: Probe) -> list[Trace]:
                 values = scan.values(name)
                 odd = values[((values < 0) | (values >= found[1])) & (values != op.kwargs.get("ignore_index", -100))]
                 if len(odd) and not (first == odd[0]).any():
-                    at = next(
-                        i for i, batch in enumerate(scan.fields) if name in batch and (batch[name] == odd[0]).any()
-                    )
-                    runs.append(probe.run(scan.batches[at]))
+                    holds = [name in batch and bool((batch[name] == odd[0]).any()) for batch in scan.fields]
+                    runs.append(probe.run(scan.batches[holds.index(True)]))
     return runs
 
 
@@ -63,9 +61,7 @@ def step_raises(probe: Probe) -> Findings:
     if trace.failed is None:
         frames = traceback.extract_tb(trace.failure.__traceback__)
         frame = next((f for f in reversed(frames) if not f.filename.startswith((TORCH, OURS))), frames[-1])
-        place = [trace.describe(module) for module in trace.stack[-1:]] + [
-            f"{Path(frame.filename).name}:{frame.lineno}"
-        ]
+        place = [*map(trace.describe, trace.stack[-1:]), f"{Path(frame.filename).name}:{frame.lineno}"]
         shapes = some(f"{name} {_show(t)}" for name, t in trace.fields.items())
         yield error(f"the step raised {reason} (given {shapes})", ", ".join(place), "fit the step to these batches")
         return
@@ -118,9 +114,7 @@ def data_not_finite(probe: Probe) -> Findings:
                 run = probe.run(scan.batches[index])
                 if run.failure or not _finite(run.result) or not math.isfinite(sum(probe.gradient_norms(run).values())):
                     row, *column = hole.nonzero()[0].tolist() or [0]
-                    place = f"example {sum(scan.sizes[:index]) + row} as read" + (
-                        f", column {column}" if column else ""
-                    )
+                    place = f"example {sum(scan.sizes[:index]) + row} as read" + f", column {column}" * bool(column)
                     kind = "inputs" if name in probe.trace.inputs else "targets"
                     count = sum(int(hole.sum()) for _, hole in holes)
                     message = f"the {scan.name} data's {kind} are not finite: {count} NaN or infinite in {scan}"
@@ -164,9 +158,7 @@ def gradient_not_finite(probe: Probe) -> Findings:
     """The backward pass raises, or gives NaN or infinity from a finite loss."""
     if probe.backward_failure:
         reason = str(probe.backward_failure).partition(" Hint:")[0]
-        yield error(
-            f"the backward pass raised: {reason}", "the step", "avoid in-place changes to tensors that it needs"
-        )
+        yield error(f"the backward pass raised: {reason}", "the step", "avoid in-place changes to what it needs")
         return
     if not (bad := [name for name, p in probe.parameters.items() if not math.isfinite(probe.gradients.get(p, 0))]):
         return

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,14 @@ from ..probe import Probe, measurement
 from ..probe.sandbox import seed_all
 from ..probe.trace import RECURRENT, Op, Trace
 from .parameters import ROUTING
+from .signal import SILENCERS
 
 Watch = Callable[[Op], None]
 BROKEN = ("loss_not_finite", "degenerate_norm", "dropout_rate")
+
+
+def same(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def differ(a: Tensor, b: Tensor) -> bool:
@@ -54,7 +60,7 @@ class Call:
     arguments: Any
     count: int  # of examples
 
-    def run(self, change: Callable[[Tensor], Tensor] = lambda t: t, watch: Watch | None = None, seed: int = 0) -> Trace:
+    def run(self, change: Callable[[Tensor], Tensor] = same, watch: Watch | None = None, seed: int = 0) -> Trace:
         args, kwargs = given = transform(lambda t: change(t).clone(), self.arguments)
         seed_all(seed)
         trace = Trace(self.model, given, watch, samples=False).record(lambda: self.module(*args, **kwargs))
@@ -114,19 +120,19 @@ def _changes(probe: Probe, change: Callable[[Tensor], Tensor]) -> bool:
     return False
 
 
+def _drops(op: Op) -> bool:
+    """Whether this is dropout in any spelling."""
+    if op.name in ("rand", "rand_like"):
+        return any(child.name in ("gt", "lt", "ge", "le") for child in op.children)
+    rate = op.argument(4, "dropout_p") if op.name == "scaled_dot_product_attention" else op.kwargs.get("dropout_p")
+    return bool(rate) or "dropout" in op.name or op.name.startswith("bernoulli")
+
+
 @check(explained_by=[*BROKEN, "norm_settings"])
 def eval_mode_ignored(probe: Probe) -> Findings:
     """Dropout or batch statistics stay on in eval mode."""
     call, base = _baseline(probe)
-    draws = [
-        op for op in base.used if "dropout" in op.name or op.name.startswith("bernoulli") or op.kwargs.get("dropout_p")
-    ]
-    draws += [
-        op
-        for op in base.used
-        if op.name in ("rand", "rand_like") and any(c.name in ("gt", "lt", "ge", "le") for c in op.children)
-    ]
-    draws += [op for op in base.used if op.name == "scaled_dot_product_attention" and op.argument(4, "dropout_p")]
+    draws = [op for op in base.used if _drops(op)]
     for op in base.used:
         if op.name == "batch_norm" and op.kwargs["training"] and op.args[1] is not None:
             message = "batch_norm stays in training mode in eval, so it ignores and changes its running statistics"
@@ -134,9 +140,7 @@ def eval_mode_ignored(probe: Probe) -> Findings:
             return
     if any(op.kwargs.get("training", True) for op in draws):
         with probe.inference():
-            first = first_difference(
-                lambda w: call.run(watch=w), lambda w: call.run(watch=w, seed=1), lambda op: op.out
-            )
+            first = first_difference(partial(call.run, same), partial(call.run, same, seed=1), lambda op: op.out)
         if first and not any(op.name.startswith(("randn", "normal", "randint")) for op in first.ancestors()):
             message = f"dropout stays on in eval mode, so the output of {first.name} is random"
             yield warning(message, first.where, "pass training=self.training, or use nn.Dropout")
@@ -147,9 +151,8 @@ def examples_mix(probe: Probe) -> Findings:
     """One example's output depends on other examples in the batch, in eval mode."""
     call, base = _baseline(probe)
     count, given = call.count, fields(call.arguments).values()
-    if count < 2 or any(
-        t.ndim and len(t) not in (1, count) and not t.is_floating_point() and t.shape[0] != t.shape[-1] for t in given
-    ):
+    ids = [t for t in given if t.ndim and not t.is_floating_point()]
+    if count < 2 or any(len(t) not in (1, count, t.shape[-1]) for t in ids):
         raise Skip("the batch is not a stack of several examples")
     if any(t.is_sparse or t.shape == (count, count) for t in (*given, *probe.model.buffers())) and count > 7:
         raise Skip("the examples are nodes of one graph")
@@ -168,11 +171,8 @@ def examples_mix(probe: Probe) -> Findings:
             return
         if any(map(differ, before, call.outputs(call.run()))):
             raise Skip("the model carries state from one batch to the next")
-        first = first_difference(
-            lambda watch: call.run(watch=watch),
-            lambda watch: call.run(change, watch),
-            lambda op: op.out[others] if op.shape[:1] == (count,) else None,
-        )
+        runs = partial(call.run, same), partial(call.run, change)
+        first = first_difference(*runs, lambda op: op.out[others] if op.shape[:1] == (count,) else None)
     if any(op.name in ROUTING and op.learned for op in base.ops):
         raise Skip("examples compete for experts")
     if not probe.stacked and any(t.shape[:2] == before[0].shape[:2] and before[0].ndim > 2 for t in content):
@@ -184,19 +184,9 @@ def examples_mix(probe: Probe) -> Findings:
     yield (error if certain and probe.stacked else warning)(message, where, help)
 
 
-@check(
-    explained_by=[
-        *BROKEN,
-        "examples_mix",
-        "dead_units",
-        "vanishing_signal",
-        "symmetric_units",
-        "init_loss",
-        "saturated_units",
-    ]
-)
+@check(explained_by=[*BROKEN, *SILENCERS, "examples_mix", "init_loss"])
 def ignored_input(probe: Probe) -> Findings:
-    """The output does not depend on an input, or on the later half of one; or a padding mask goes unused."""
+    """The output does not depend on an input, or on the later half of one."""
     call, base = _baseline(probe)
     names = {id(t): name for name, t in fields(call.arguments, "").items()}
     for given in call.inputs:
@@ -212,21 +202,20 @@ def ignored_input(probe: Probe) -> Findings:
         elif half > 1 and len(call.inputs) == 1 and not late.equal(given):
             message = f"the model ignores the input's later half: the output does not depend on positions {half} and up"
             yield warning(message, name, "check the slicing; a sequence's summary is at its last step, not its first")
-    tokens = probe.terms and all(term.target.numel() > size(probe.batch) for term in probe.terms)
+
+
+@check(explained_by=BROKEN)
+def unused_mask(probe: Probe) -> Findings:
+    """The batch has a padding mask that the step never reads."""
+    if probe.terms and all(term.target.numel() > size(probe.batch) for term in probe.terms):
+        return  # with a label for each token, the labels can do the masking
     for name, mask in probe.trace.fields.items():
         used = (maker := probe.trace.maker(mask)) and maker.children
-        if (
-            "mask" in name.lower()
-            and mask.ndim == 2
-            and not used
-            and not tokens
-            and not mask.all()
-            and len(mask.unique()) == 2
-        ):
+        if "mask" in name.lower() and mask.ndim == 2 and not used and not mask.all() and len(mask.unique()) == 2:
             yield warning("the batch has a padding mask that the step ignores", name, "pass it to the model")
 
 
-@check(explained_by=[*BROKEN, "vanishing_signal", "input_scale"])
+@check(explained_by=[*BROKEN, "vanishing_signal", "input_scale", "discarded_result"])
 def no_nonlinearity(probe: Probe) -> Findings:
     """Stacked layers compute one linear function."""
     call, base = _baseline(probe)

@@ -75,9 +75,8 @@ def initialize(
     rules = [dict(rule) for rule in rules]
     prior_bias = strategy == "auto" if prior_bias is None else prior_bias
     _validate(strategy, options, rules, residual)
-    if data is None and (
-        strategy in ("auto", "lsuv") or prior_bias or residual or any(r["strategy"] == "prior" for r in rules)
-    ):
+    wants_prior = prior_bias or any(rule["strategy"] == "prior" for rule in rules)
+    if data is None and (strategy in ("auto", "lsuv") or wants_prior or residual):
         raise UserError("auto, lsuv, the prior bias and residual branches need `data`, and `loss_fn` or `step`")
     model = unwrap(model)
     scan, run = (None, None) if data is None else prepare(model, data, make_step(loss_fn, step))
@@ -100,13 +99,8 @@ def initialize(
                 _fill(layer, rule, f"matches {rule['match']!r}")
             if trace and run and scan:
                 ends = {op: trunk for op, trunk in branch_ends(trace).items() if not kept.intersection(op.weights)}
-                heads = {
-                    t: layer
-                    for t in find_terms(trace)
-                    if t.direct
-                    for layer in free
-                    if layer.weight in set(t.heads[0].weights)
-                }
+                terms = [term for term in find_terms(trace) if term.direct]
+                heads = {t: layer for t in terms for layer in free if layer.weight in set(t.heads[0].weights)}
                 spreads = {t.heads[0]: target_spread(t, scan) for t in heads if t.kind == "values"}
                 if strategy == "auto":
                     auto(rest, trace, ends, spreads, run, kept, adaptive)
@@ -114,15 +108,12 @@ def initialize(
                     calibrate(run, {layer: Goal(1.0) for layer in rest if "_hh" not in layer.name})
                 if residual:
                     _shrink_branches(ends, layers, residual)
-                heads = {
-                    t: layer for t, layer in heads.items() if prior_bias or (layer in ruled and layer not in by_hand)
-                }
+                if not prior_bias:
+                    heads = {t: layer for t, layer in heads.items() if layer in ruled and layer not in by_hand}
                 _start_at_prior(heads, spreads, scan, run, quieten=strategy != "auto")
-    rows = [
-        (layer.name, layer.scheme, layer.reason) if layer in free else (layer.name, "kept", "frozen or trained")
-        for layer in layers
-    ]
-    return _shown(Plan(rows), verbose and strategy == "auto")
+    for layer in set(layers) - set(free):
+        layer.scheme, layer.reason = "kept", "frozen or trained"
+    return _shown(Plan([(layer.name, layer.scheme, layer.reason) for layer in layers]), verbose and strategy == "auto")
 
 
 def grow(
@@ -160,17 +151,15 @@ def _match(rules: list[dict[str, Any]], layers: list[Layer]) -> dict[Layer, dict
     ruled: dict[Layer, dict[str, Any]] = {}
     for rule in rules:
         if not (found := [layer for layer in layers if layer.matches(rule["match"])]):
-            raise unknown(
-                "layer in an init rule:", rule["match"], [layer.name.removesuffix(".weight") for layer in layers]
-            )
+            names = [layer.name.removesuffix(".weight") for layer in layers]
+            raise unknown("layer in an init rule:", rule["match"], names)
         ruled = dict.fromkeys(found, rule) | ruled
     return ruled
 
 
 def _fill(layer: Layer, rule: dict[str, Any], reason: str) -> None:
-    STRATEGIES[rule["strategy"]](
-        layer, **{key: value for key, value in rule.items() if key not in ("match", "strategy")}
-    )
+    options = {key: value for key, value in rule.items() if key not in ("match", "strategy")}
+    STRATEGIES[rule["strategy"]](layer, **options)
     if rule["strategy"] != "default":
         clear_bias(layer)
     layer.scheme, layer.reason = rule["strategy"], reason
@@ -190,11 +179,8 @@ def _untouched(model: nn.Module, kept: set[Tensor]) -> Iterator[None]:
     """Put back the padding rows, and kept tensors that share a layer with free ones."""
     mixed = [m for m in model.modules() if not kept.issuperset(m.parameters(recurse=False))]
     parts: list[Tensor] = [p for module in mixed for p in module.parameters(recurse=False) if p in kept]
-    parts += [
-        m.weight[m.padding_idx]
-        for m in mixed
-        if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.padding_idx is not None
-    ]
+    tables = [m for m in mixed if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    parts += [table.weight[table.padding_idx] for table in tables if table.padding_idx is not None]
     saved = [part.clone() for part in parts]
     try:
         yield

@@ -45,13 +45,8 @@ def auto(
     fan_ins = sum(layer.fan_in for layer in layers) or 1
     head_length = min(LONGEST_HEAD, max(1, HEAD_BUDGET / fan_ins)) if bold else 1
     for op in trace.used:
-        if (
-            op.name in NORMS
-            and op.weights
-            and not kept.intersection(op.weights)
-            and op.weights[0].is_leaf
-            and op.weights[0].mean() > 0
-        ):
+        free_norm = op.name in NORMS and op.weights and not kept.intersection(op.weights)
+        if free_norm and op.weights[0].is_leaf and op.weights[0].mean() > 0:  # a zero gain is the author's choice
             op.weights[0].fill_(branch if op in ends else boosts.get(op, 1.0))
             for bias in op.weights[1:]:
                 bias.zero_()
@@ -89,11 +84,8 @@ def auto(
     tables, shrink = [layer for layer in layers if layer.kind == "embedding"], 1.0
     for _ in range(3):  # a tied head cannot be scaled alone, so shrink its table and calibrate again
         _embed(layers, tables, trace, boosts, shrink)
-        tied = [
-            head
-            for head in calibrate(run, goals).heads
-            if any(t.role == "head" and t.weight in set(head.weights) for t in tables)
-        ]
+        shared = {table.weight for table in tables if table.role == "head"}
+        tied = [head for head in calibrate(run, goals).heads if shared.intersection(head.weights)]
         peak = max((float((head.out.amax(-1) - head.out.mean(-1)).mean()) for head in tied), default=0.0)
         if not peak > 1.5 * OWN_TOKEN:
             break
@@ -144,10 +136,8 @@ def _embed(layers: list[Layer], tables: list[Layer], trace: Trace, boosts: dict[
     stds = []
     for table in tables:
         if table.role == "head":  # the logit of the token just read is gain * width * std
-            std, table.reason = (
-                (OWN_TOKEN / gain / table.fan_in if gain else table.fan_in**-0.5) * shrink,
-                "tied to the head",
-            )
+            std = (OWN_TOKEN / gain / table.fan_in if gain else table.fan_in**-0.5) * shrink
+            table.reason = "tied to the head"
         elif table.op and not table.op.body:
             std, table.reason = table.fan_in**-0.5 / 2, "embedding that gives the scores"
         else:
@@ -166,8 +156,7 @@ def _is_inserted(layer: Layer, kept: set[Tensor]) -> bool:
     assert layer.op
     later = [layer.op]
     for op in later:
-        later += [
-            child for child in op.children if child not in later and not (op.layer and kept.intersection(op.weights))
-        ]
+        if not (op.layer and kept.intersection(op.weights)):
+            later += [child for child in op.children if child not in later]
     square = layer.weight.shape[0] == layer.weight.shape[1] and layer.role == "hidden"
     return square and any(op.layer and kept.intersection(op.weights) for op in later)

@@ -53,11 +53,8 @@ class Layer:
         if isinstance(pattern, type):
             return isinstance(self.module, pattern)
         pattern, types = str(pattern), [kind.__name__ for kind in type(self.module).__mro__]
-        return (
-            pattern in (*types, self.role, self.kind)
-            or fnmatch(self.name, pattern)
-            or fnmatch(self.name, f"{pattern}.*")
-        )
+        named = fnmatch(self.name, pattern) or fnmatch(self.name, f"{pattern}.*")
+        return named or pattern in (*types, self.role, self.kind)
 
     def scale(self, factor: float | Tensor) -> None:
         self.weight.mul_(factor)
@@ -71,9 +68,8 @@ def _describe(name: str, module: nn.Module, key: str, weight: Tensor) -> Layer |
         layer.kind = "positions" if POSITIONS.search(name) else "embedding"
     elif isinstance(module, CONVS):
         kernel, layer.blocks, layer.transposed = math.prod(module.kernel_size), module.groups, module.transposed
-        layer.fan_in = (
-            module.in_channels / module.groups * kernel / (math.prod(module.stride) if module.transposed else 1)
-        )
+        spacing = math.prod(module.stride) if module.transposed else 1  # each output meets only some of the kernel
+        layer.fan_in = module.in_channels / module.groups * kernel / spacing
         layer.fan_out = module.out_channels / module.groups * kernel
     elif isinstance(module, nn.RNNBase | nn.RNNCellBase):
         layer.kind, layer.blocks = "recurrent", 1 if "_hr" in key else rows // module.hidden_size
@@ -143,11 +139,8 @@ def _place(layer: Layer, op: Op, trace: Trace) -> None:
         layer.role = "input"
     if layer.kind == "embedding" and not op.sources:
         layer.kind = "positions"
-    if (
-        op.name in PRODUCTS
-        and not layer.transposed
-        and not any(parent.weights and not parent.sources for parent in op.parents)
-    ):
+    turned = any(parent.weights and not parent.sources for parent in op.parents)
+    if op.name in PRODUCTS and not layer.transposed and not turned:
         layer.transposed, layer.fan_in, layer.fan_out = True, layer.fan_out, layer.fan_in  # x @ weight
     after = list(downstream(op))
     layer.activation = next((o.name for o in after if o.name in ACTIVATIONS), "")

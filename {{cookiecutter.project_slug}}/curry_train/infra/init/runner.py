@@ -47,9 +47,8 @@ def prepare(model: nn.Module, data: Iterable[Any], step: Step) -> tuple[Scan, Ru
         affordable = int(scan.sizes[0] * COSTLY / max(first.work, 1))
         columns = {id(t): column for name, t in fields(batch).items() if (column := scan.column(name)) is not None}
         if not first.failure and affordable > scan.sizes[0] and len(columns) == len(fields(batch)):
-            rows = torch.randperm(scan.examples, generator=torch.Generator().manual_seed(0))[
-                : min(EXAMPLES, affordable)
-            ]
+            order = torch.randperm(scan.examples, generator=torch.Generator().manual_seed(0))
+            rows = order[: min(EXAMPLES, affordable)]
             batch = transform(lambda t: columns[id(t)][rows], batch)
             if run(None).failure:  # the step needs its own batch size
                 batch = scan.batches[0]

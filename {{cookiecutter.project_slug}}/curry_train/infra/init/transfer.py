@@ -68,14 +68,12 @@ def load_shallower(model: nn.Module, source: Source) -> list[str]:
 
     old, new = by_module(state), by_module(model.state_dict())
     pairs = {list(old)[-1]: list(new)[-1]} if list(old.values())[-1] == list(new.values())[-1] else {}
-    pairs |= {
-        name: name for name in old if name not in pairs and name not in pairs.values() and new.get(name) == old[name]
-    }
+    unpaired = [name for name in old if name not in pairs and name not in pairs.values()]
+    pairs |= {name: name for name in unpaired if new.get(name) == old[name]}
     for name in [name for name in reversed(old) if name not in pairs]:
         free = [other for other in new if other not in pairs.values() and new[other] == old[name]]
         if not free:
             raise UserError(f"the deeper model has no place for the layer {name!r}: it must keep the same widths")
         pairs[name] = free[-1]
-    return _copy(
-        model, {f"{pairs[m]}.{key}".lstrip("."): state[f"{m}.{key}".lstrip(".")] for m in old for key in old[m]}
-    )
+    renamed = {f"{pairs[m]}.{key}".lstrip("."): state[f"{m}.{key}".lstrip(".")] for m in old for key in old[m]}
+    return _copy(model, renamed)

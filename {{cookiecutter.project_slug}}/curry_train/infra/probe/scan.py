@@ -93,11 +93,8 @@ class Scan:
     def place(self, name: str, column: int) -> str:
         """A column of a field, by its name if the data set has `feature_names`."""
         names = getattr(getattr(self.data, "dataset", None), "feature_names", ())
-        return (
-            f"column {names[column]!r}"
-            if self.fields[0][name].shape[1:] == (len(names),)
-            else f"{name}, column {column}"
-        )
+        named = self.fields[0][name].shape[1:] == (len(names),)
+        return f"column {names[column]!r}" if named else f"{name}, column {column}"
 
     def fingerprints(self, names: list[str]) -> list[int]:
         """A hash of each example's values in these fields."""

@@ -126,11 +126,9 @@ class Term:
 
     @cached_property
     def own_loss(self) -> float:
-        return (
-            float(self.op.out.detach())
-            if self.reduced and self.op.name != "kl_div"
-            else self.loss(self.scores.detach())
-        )
+        if self.reduced and self.op.name != "kl_div":
+            return float(self.op.out.detach())
+        return self.loss(self.scores.detach())
 
     @property
     def average(self) -> Tensor:
@@ -173,9 +171,8 @@ def find_terms(trace: Trace) -> list[Term]:
             axis = -1 if op.name == "kl_div" or scores.ndim == 1 else 1
             terms.append(Term(trace, kind, expects, scores, target, op, axis))
     taken = {head for term in terms for head in term.heads}
-    return terms + [
-        term for head in trace.heads if head not in taken and head.out.requires_grad and (term := _by_hand(trace, head))
-    ]
+    by_hand = (_by_hand(trace, head) for head in trace.heads if head not in taken and head.out.requires_grad)
+    return terms + [term for term in by_hand if term]
 
 
 def _by_hand(trace: Trace, head: Op) -> Term | None:
@@ -185,10 +182,8 @@ def _by_hand(trace: Trace, head: Op) -> Term | None:
         if after.intersection(op.parents):
             after.add(op)
     size, units = head.out.numel(), head.shape[head.axis]
-    if any(
-        op.name.endswith(("_loss", "grad", "multinomial", "cumsum", "cumsumexp")) or math.prod(op.shape) > size
-        for op in after
-    ):
+    unusual = ("_loss", "grad", "multinomial", "cumsum", "cumsumexp")
+    if any(op.name.endswith(unusual) or math.prod(op.shape) > size for op in after):
         return None  # a stock margin loss, a derivative, a sampled action, a ranking, or pairs of examples
     compares = any(op.name in PAIRWISE for op in after - {head})
     met = {name for op in after for parent in op.parents if not parent.learned for name in parent.sources}

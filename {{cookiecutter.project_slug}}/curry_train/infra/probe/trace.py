@@ -233,13 +233,9 @@ class Trace(TorchFunctionMode):
         if output.requires_grad:
             output.register_hook(lambda g: setattr(op, "gradient", g if g is None else as_rows(g, op.axis)))
         given = next((t for t in tensors_in(op.args) if (maker := self.maker(t)) and maker.sources), None)
-        if (
-            op.layer
-            and given is not None
-            and given.is_floating_point()
-            and given.ndim > 1
-            and given.layout == torch.strided
-        ):
+        if not op.layer or given is None:
+            return
+        if given.is_floating_point() and given.ndim > 1 and given.layout == torch.strided:
             flat = given.detach()[:64].flatten(1)
             op.incoming = flat[:, :: flat.shape[1] // 1024 | 1].to(torch.float32, copy=True)
 

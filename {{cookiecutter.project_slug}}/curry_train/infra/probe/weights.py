@@ -33,10 +33,8 @@ def looks_random(weight: Tensor) -> bool:
 
 def looks_trained(weight: Tensor) -> bool:
     """Structured, and with none of the repeated values that a deliberate pattern has."""
-    w = _corner(weight)
-    return (
-        _structure(w) > 1.25 and len(weight.detach()[:64].flatten(1)[:, :64].abs().unique()) > 0.7 * w[:64, :64].numel()
-    )
+    sample = weight.detach()[:64].flatten(1)[:, :64]
+    return _structure(_corner(weight)) > 1.25 and len(sample.abs().unique()) > 0.7 * sample.numel()
 
 
 def plainly_trained(model: nn.Module) -> set[Tensor]:
