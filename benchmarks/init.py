@@ -109,14 +109,14 @@ TASKS = {  # model, data, loss, target
 }  # fmt: skip
 
 
-def start(model, strategy, batches, loss_fn):
+def start(model, strategy, batches, loss_fn, sgd):
     if strategy == "lsuv package":
         import lsuv
 
         with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(Exception):  # it rejects some models
             lsuv.lsuv_with_singlebatch(model, batches[0][0], device=torch.device("cpu"), verbose=False)
     elif strategy != "default":
-        initialize(model, strategy, data=batches, loss_fn=loss_fn, verbose=False)
+        initialize(model, strategy, data=batches, loss_fn=loss_fn, adaptive=not sgd, verbose=False)
     model.train()
 
 
@@ -127,7 +127,7 @@ def run(task, strategy, seed, sgd=False, final=True):
     model, (x, y, vx, vy) = make(), data()
     order = torch.cat([torch.randperm(len(x)) for _ in range(LIMIT * 64 // len(x) + 1)]).split(64)[:LIMIT]
     batches = [(x[i], y[i]) for i in order]
-    start(model, strategy, batches[: len(x) // 64], loss_fn)
+    start(model, strategy, batches[: len(x) // 64], loss_fn, sgd)
     parameters = list(model.parameters())
     optimizer = torch.optim.SGD(parameters, sgd, 0.9) if sgd else torch.optim.AdamW(parameters, 1e-3, fused=True)
     reached, due, validation = None, 1, []

@@ -47,7 +47,7 @@ def overfit_one_batch(probe: Probe, least_drop: float = 0.2) -> Findings:
         return
     if not probe.terms and min(losses) != max(losses):
         raise Skip("the loss has no known floor to reach")
-    if probe.costly and losses[-1] < losses[0]:
+    if probe.costly_to_fit and losses[-1] < losses[0]:
         raise Skip("the model is too costly to train far here, and its loss does fall")
     losses = probe.measurements["overfit"] = probe.overfit(False, max(0.5, least_drop)).losses
     if drop(losses) < least_drop and losses[0] - min(losses) < least_drop * (losses[0] - _least_loss(probe)):

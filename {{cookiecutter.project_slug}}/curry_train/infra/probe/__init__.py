@@ -295,21 +295,25 @@ class Probe:
             for p, values in lazy.items():
                 p.data.copy_(values)
 
-    @property
+    @cached_property
     def handful(self) -> Any:
         """The examples to overfit: eight, or as few as two if each is costly."""
         each = self.trace.work / max(size(self.batch), 1)
         return self.few(int(min(8, max(2, 8 * COSTLY / max(each, 1)))))
+
+    @cached_property
+    def costly_to_fit(self) -> bool:
+        return self.trace.work * size(self.handful) > COSTLY * size(self.batch)
 
     @measurement
     def overfit(self, own: bool, drop: float = 0.5) -> Trial:
         """Steps on a few examples until their loss drops: with the user's optimizer at its peak rate, or with Adam."""
 
         def done(losses: list[float]) -> bool:
-            enough = 0 if self.costly and len(losses) > 3 else drop
+            enough = 0 if self.costly_to_fit and len(losses) > 3 else drop
             return len(losses) > 2 and losses[-1] < losses[0] - enough * abs(losses[0])
 
-        steps = (4 if self.trained else 12) if self.costly else 20 if own or self.trained else 300
+        steps = (4 if self.trained else 12) if self.costly_to_fit else 20 if own or self.trained else 300
         return self._fit([self.handful] * steps, own, done)
 
     @property
