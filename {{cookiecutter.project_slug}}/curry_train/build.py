@@ -1,5 +1,7 @@
 """From a config to a task, its data and an initialized model."""
 
+import logging
+from collections.abc import Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,8 @@ from curry_train.infra.options import construct
 from curry_train.infra.preflight import preflight
 from curry_train.infra.probe.sandbox import sandbox, seed_all
 from curry_train.infra.task import Task, validate
+
+logging.getLogger("hydra.utils").disabled = True  # it would log the import errors that `instantiate` reports
 
 
 def instantiate(section: str, options: dict[str, Any], /, **offered: Any) -> Any:
@@ -53,13 +57,18 @@ def restore(state: dict[str, Any], device: torch.device) -> tuple[Task, nn.Modul
     return task, model.to(device).eval()
 
 
+def _is_dataset(part: Any) -> bool:
+    unzipped = isinstance(part, tuple) and len(part) == 2  # (inputs, labels)
+    return hasattr(part, "__getitem__") and isinstance(part, Sized) and len(part) > 0 and not unzipped
+
+
 def read_data(task: Task, seed: int) -> tuple[Any, Any]:
     """The same splits whenever a run reads them. Other data or another seed would put training rows in validation."""
     seed_all(seed)
     before, datasets = task.facts.get("fingerprint"), task.read()
     pair = datasets if isinstance(datasets, tuple | list) and len(datasets) == 2 else [None]
-    if not all(hasattr(part, "__getitem__") and not isinstance(part, tuple) and len(part) for part in pair):
-        raise UserError("`read` must return two data sets with examples in them, such as TensorDatasets; not loaders")
+    if not all(map(_is_dataset, pair)):
+        raise UserError("`read` must return two data sets with a length above 0; not loaders or streams")
     for key, value in task.facts.items():
         if not checkpoint.can_hold(value):
             raise UserError(f"facts[{key!r}] cannot go in a checkpoint; use Python's own types or tensors, not NumPy's")
@@ -93,7 +102,9 @@ class Setup:
         groups = [group for group in ({"params": matrices}, {"params": others, "weight_decay": 0.0}) if group["params"]]
         try:
             return instantiate("optimizer", self.config.optimizer, params=groups, fused=True)
-        except (TypeError, ValueError) as failure:
+        except UserError:
+            raise
+        except (TypeError, ValueError) as failure:  # its own checks do not name the key
             given = " ".join(f"optimizer.{key}={value}" for key, value in self.config.optimizer.items())
             raise UserError(f"{failure}, given {given}") from failure
 
