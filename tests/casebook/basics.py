@@ -117,3 +117,14 @@ def padded_rows_are_pooled_with_the_rest():
 @healthy
 def padded_rows_are_masked_out_of_the_pool():
     return pooled_rows(lambda scores, b: (scores * b["mask"][..., None]).sum(1) / b["mask"].sum(1, keepdim=True))
+
+
+@healthy
+def examples_come_one_at_a_time_with_no_batch_axis():
+    x, y, *_ = digits()
+    return setup(mlp(), digits(), train_data=list(zip(x[:400], y[:400])), val_data=None)
+
+
+@fault(r"no gradient")
+def lazy_layer_that_never_runs():
+    return setup(Net(lambda m, x: m.body(x), body=mlp(), spare=nn.ModuleList([nn.LazyLinear(10)])), digits())

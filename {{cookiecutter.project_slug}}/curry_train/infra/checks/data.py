@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..batches import size
 from ..findings import Findings, check, error, warning
 from ..probe import Probe
 from ..probe.summary import rms
@@ -50,8 +51,8 @@ def constant_target(probe: Probe) -> Findings:
             help = "check how the labels are read and cast" + ("" if probe.train.complete else ", and shuffle the data")
             report = error if probe.train.complete and len(probe.terms) == 1 else warning
             yield report(message, term.field or "", help)
-        elif term.labelled and term.origin and len(term.target) >= 16 and term.target.min() == term.target.max():
-            if not probe.trace.fields[term.origin].diff(dim=0).any():
+        elif term.labelled and term.origin and size(term.target) >= 16 and term.target.min() == term.target.max():
+            if (given := probe.trace.fields[term.origin]).eq(given[0] if given.ndim else given).all():
                 continue  # the first batch is just like that
             runs = probe.other_runs(3 if probe.costly else 30)
             if all((t.target == term.target.max()).all() for run in runs for t in find_terms(run)[index:][:1]):

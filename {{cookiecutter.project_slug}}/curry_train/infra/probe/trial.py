@@ -70,7 +70,8 @@ def has_twin_units(weight: Tensor, axis: int = 0) -> bool:
 def speed_up(optimizer: Optimizer) -> None:
     """Switch a fresh Adam to its fused kernel, which gives the same steps several times faster."""
     for group in optimizer.param_groups if type(optimizer) in (Adam, AdamW) and not optimizer.state else ():
-        if all(p.dtype == torch.float32 and p.is_contiguous() and (p.is_cpu or p.is_cuda) for p in group["params"]):
+        ready = [p for p in group["params"] if not torch.nn.parameter.is_lazy(p)]
+        if all(p.dtype == torch.float32 and p.is_contiguous() and (p.is_cpu or p.is_cuda) for p in ready):
             group.update(fused=True, foreach=False)
 
 
