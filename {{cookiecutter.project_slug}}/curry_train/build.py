@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sized
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from curry_train.infra import checkpoint
 from curry_train.infra.data import Reader, loader
 from curry_train.infra.distributed import World
 from curry_train.infra.engine import Engine, schedule
-from curry_train.infra.errors import UserError, unknown
+from curry_train.infra.errors import UserError
 from curry_train.infra.findings import Report
 from curry_train.infra.init import Plan, initialize, load_weights
 from curry_train.infra.options import construct
@@ -142,11 +141,10 @@ class Setup:
         last_batches = range(max(0, ((count - 1) // self.part_size - 1) * self.part_size), count)
         sample = Reader(Subset(self.val.dataset, last_batches), self.task.collate, self.config.seed, 0)
         with sandbox(self.model, self.task.step, self.val.dataset):
-            with suppress(Exception):  # a metric may need the whole split
-                if options.monitor in validate(self.task, self.model, sample, self.part_size, world):
-                    return
-            if options.monitor not in (metrics := validate(self.task, self.model, self.val, self.part_size, world)):
-                raise unknown("trainer.monitor", options.monitor, metrics)
+            try:
+                options.score(validate(self.task, self.model, sample, self.part_size, world))
+            except Exception:  # a metric may need the whole split
+                options.score(validate(self.task, self.model, self.val, self.part_size, world))
 
     def engine(self) -> Engine:
         return Engine(self.task, self.model, self.optimizer, self.config.trainer, self.world, self.config.seed)

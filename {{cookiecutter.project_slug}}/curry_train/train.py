@@ -32,8 +32,7 @@ def train(raw: dict[str, Any]) -> dict[str, Any]:
         best = ", ".join(f"{name} {value:.4g}" for name, value in progress.best.items())
         print(f"trained to step {progress.step} in {time.perf_counter() - start:.1f} s on {world.device.type}")
         print(f"best at step {progress.best_step}: {best}\nrun folder: {run.folder}")
-        summary = {"monitor": config.trainer.monitor, "sign": config.trainer.sign, "best": progress.best}
-        return summary if progress.best else {}
+        return {"score": config.trainer.score(progress.best), "best": progress.best} if progress.best else {}
 
 
 def prepare(setup: Setup, run: Run) -> None:
@@ -82,7 +81,7 @@ def fit(setup: Setup, run: Run) -> Progress:
                 engine.settle()
                 metrics = validate(setup.task, setup.model, setup.val, setup.part_size, world)
                 engine.settle()
-                row, best = row | metrics, progress.improved(metrics, options.monitor, options.sign)
+                row, best = row | metrics, progress.improved(metrics, options)
                 bar.set_postfix({name: f"{value:.4g}" for name, value in metrics.items()}, refresh=False)
             if row:
                 run.log(row)

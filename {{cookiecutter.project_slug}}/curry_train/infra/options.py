@@ -87,7 +87,8 @@ class TrainerOptions:
                 raise UserError(f"trainer.monitor, {self.monitor}, is no usual metric: set trainer.goal to min or max")
             self.goal = "min" if words & LOWER_IS_BETTER else "max"
 
-    @property
-    def sign(self) -> int:
-        """What makes the monitored metric better when lower."""
-        return 1 if self.goal == "min" else -1
+    def score(self, metrics: Mapping[str, float]) -> float:
+        """The monitored metric, with the sign that makes lower better."""
+        if self.monitor not in metrics:
+            raise unknown("trainer.monitor", self.monitor, metrics)
+        return metrics[self.monitor] * (1 if self.goal == "min" else -1)

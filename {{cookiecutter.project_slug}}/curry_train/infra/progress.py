@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from .data import Reader
 from .engine import Engine
-from .errors import UserError, unknown
+from .errors import UserError
+from .options import TrainerOptions
 from .watch import first_bad_layer
 
 MOST_BAD_STEPS = 20  # in a row; loss scaling needs up to 16 to find its scale
@@ -74,10 +75,8 @@ class Progress:
         means, self.unlogged = [statistics.fmean(column) for column in zip(*self.unlogged)], []
         return dict(zip(("train/loss", "train/grad_norm"), means))
 
-    def improved(self, metrics: dict[str, float], monitor: str, sign: int) -> bool:
-        if monitor not in metrics:
-            raise unknown("trainer.monitor", monitor, metrics)
-        if better := sign * metrics[monitor] < sign * self.best.get(monitor, sign * math.inf):
+    def improved(self, metrics: dict[str, float], options: TrainerOptions) -> bool:
+        if better := options.score(metrics) < (options.score(self.best) if self.best else math.inf):
             self.best, self.best_step = metrics, self.step
         self.stale = 0 if better else self.stale + 1
         return better

@@ -35,7 +35,7 @@ def summarize(folder: Path) -> bool:
             f"{key} {statistics.fmean(v):.4g}" + (f" ± {statistics.stdev(v):.2g}" if v[1:] else "")
             for key, v in values.items()
         )
-        score = statistics.fmean(values[first["monitor"]]) * first["sign"]
+        score = statistics.fmean(run["score"] for run in runs.values())
         entries.append((score, f"{label}: {shown}  (job {', '.join(runs)})"))
     ranking = [f"{rank}. {line}" for rank, (_, line) in enumerate(sorted(entries), 1)]
     text = "\n".join([f"sweep {folder}, best first (mean ± std over folds and seeds)", *ranking, *failed])

@@ -9,10 +9,15 @@ from ..probe import Probe
 from ..probe.summary import rms
 from ..probe.table import Table, labels_of, table_of
 from ..probe.terms import find_terms
-from ..probe.trace import NORMS
+from ..probe.trace import NORMS, Op
 from . import some
 
 UNUSABLE = ("constant_target", "data_not_finite", "sampler_repeats", "data_changes")
+
+
+def _gain(layer: Op) -> float:
+    """How much its weights scale the spread of its input."""
+    return max((rms(w.detach()) * w[0].numel() ** 0.5 for w in layer.weights if w.ndim > 1), default=1.0)
 
 
 @check(explained_by=["data_not_finite"])
@@ -27,14 +32,13 @@ def input_scale(probe: Probe, largest: float = 20.0, smallest: float = 0.02) -> 
             continue
         where, (low, high) = some(sorted(op.sources)), op.incoming.aminmax()
         columns = op.incoming.square().mean(0).sqrt()
-        gain = max((rms(w.detach()) * w[0].numel() ** 0.5 for w in op.weights if w.ndim > 1), default=1.0)
         if rms(columns) > largest or columns.max() > 10 * largest:
             if given[0].shape[1:] == columns.shape and columns.max() > 10 * columns.median():
                 where += f", column {int(columns.argmax())}"
             if probe.is_fresh(op) or rms(op.sample) > largest:  # a trained layer may expect it
                 yield warning(f"the input scale is too large: values run from {low:.4g} to {high:.4g}", where, help)
                 return
-        elif 0 < high - low < smallest and op.incoming.std() * gain < smallest:
+        elif 0 < high - low < smallest and op.incoming.std() * _gain(op) < smallest:
             message = f"the input scale is tiny: values run from {low:.4g} to {high:.4g}; was it normalized twice?"
             yield warning(message, where, help)
             return

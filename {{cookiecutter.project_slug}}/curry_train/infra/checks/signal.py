@@ -99,7 +99,7 @@ def symmetric_units(probe: Probe) -> Findings:
     if not twins:
         return
     ends = {name: (name, axes[p]) for name, p in twins.items()}
-    stuck = [name for name, key in ends.items() if key in probe.trial.twins and key in probe.overfit(False).twins]
+    stuck = [name for name, key in ends.items() if key in probe.trial.twins and key in probe.adam_trial.twins]
     if names := stuck or [name for name, p in twins.items() if not axes[p] and p.any() and len(p[0].unique()) == 1]:
         start = "all zero" if not twins[names[0]].any() else "identical"
         message = f"the units' weights start {start}" + (", and stay symmetric in training" if stuck else "")
@@ -116,7 +116,7 @@ def zero_gradient(probe: Probe) -> Findings:
     zero = [name for name, p in probe.parameters.items() if p.ndim > 1 and probe.gradients.get(p, math.nan) == 0]
     if not zero or any(op.name in ("topk", "argmax") and op.owned for op in probe.trace.ops):
         return
-    zero = [name for name in zero if name in probe.trial.starved and name in probe.overfit(False).starved]
+    zero = [name for name in zero if name in probe.trial.starved and name in probe.adam_trial.starved]
     for run in probe.other_runs(3 if zero else 0):
         norms = probe.gradient_norms(run)
         zero = [name for name in zero if not norms.get(probe.parameters[name])]

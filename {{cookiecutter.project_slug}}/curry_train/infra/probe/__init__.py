@@ -306,7 +306,7 @@ class Probe:
         return self.trace.work * size(self.handful) > COSTLY * size(self.batch)
 
     @measurement
-    def overfit(self, own: bool, drop: float = 0.5) -> Trial:
+    def overfit(self, own: bool, drop: float) -> Trial:
         """Steps on a few examples until their loss drops: with the user's optimizer at its peak rate, or with Adam."""
 
         def done(losses: list[float]) -> bool:
@@ -317,9 +317,14 @@ class Probe:
         return self._fit([self.handful] * steps, own, done)
 
     @property
+    def adam_trial(self) -> Trial:
+        """The longer run, which does not depend on the user's optimizer."""
+        return self.overfit(False, 0.5)
+
+    @property
     def trial(self) -> Trial:
         """The overfitting run that is closest to real training."""
-        return self.overfit(True, 0.25) if self._optimizer else self.overfit(False)
+        return self.overfit(True, 0.25) if self._optimizer else self.adam_trial
 
     @cached_property
     def rehearsal(self) -> Trial:
