@@ -27,7 +27,7 @@ faults: .venv/test
 	KILLS=50 "$(BIN)/pytest" -s tests/test_faults.py -k random_kills
 
 docs: .venv/base
-	$(IN_PLACE) docs/list_checks.py > docs/checks.md
+	$(IN_PLACE) docs/list_checks.py > "$(PROJECT)/docs/checks.md"
 
 # The project's dependencies, but not the project: tests must import the copy that they mean to.
 .venv/base: constraints.txt $(PROJECT)/constraints.txt $(PROJECT)/pyproject.toml
@@ -37,7 +37,8 @@ docs: .venv/base
 	touch $@
 
 .venv/test: .venv/base
-	$(PIP) build cruft hypothesis peft pytest-xdist scikit-learn timm transformers
+	$(PIP) accelerate build cruft datasets diffusers hydra-optuna-sweeper hypothesis import-linter peft pytest-xdist \
+		scikit-learn timm torchmetrics transformers xlsxwriter
 	touch $@
 
 .venv/bench: .venv/test

@@ -20,14 +20,13 @@ def keep_only(starter: str) -> None:
     edit(PACKAGE / "configs/train.yaml", "task: digits", f"task: {starter}")
     for other in set(STARTERS) - {starter}:
         for path in [*PACKAGE.glob(f"tasks/{other}*"), PACKAGE / f"configs/task/{other}.yaml"]:
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
         edit(Path("README.md"), rf"^\|.*task={other}.*\n", "")
     if starter != "table":
-        shutil.rmtree(PACKAGE / "infra/tables")
         for name in ("pyproject.toml", "constraints.txt"):
             edit(Path(name), r"^.*polars.*\n", "")
     if starter not in ("table", "images"):
-        (PACKAGE / "infra/spreadsheet.py").unlink()
+        (PACKAGE / "tasks/spreadsheet.py").unlink()
 
 
 def toml_text(text: str) -> str:

@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import pytest
 from helpers import PROJECT, ROOT, python
 
-RECIPES = re.split(r"^## ", (ROOT / "docs/recipes.md").read_text(), flags=re.MULTILINE)[1:]
+RECIPES = re.split(r"^## ", (PROJECT / "docs/recipes.md").read_text(), flags=re.MULTILINE)[1:]
 README = (PROJECT / "README.md").read_text().partition("## ")[2]
 
 
@@ -39,4 +39,4 @@ def test_a_recipe_runs_as_written(recipe):
 
 
 def test_the_list_of_checks_is_current():
-    assert runpy.run_path(ROOT / "docs/list_checks.py")["page"]() == (ROOT / "docs/checks.md").read_text()
+    assert runpy.run_path(ROOT / "docs/list_checks.py")["page"]() == (PROJECT / "docs/checks.md").read_text()

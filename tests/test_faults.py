@@ -13,9 +13,9 @@ from helpers import TOY, TRAIN, Toy, assert_same_run, finish, python, start, wai
 
 from curry_train.cli import compose
 from curry_train.infra import checkpoint
-from curry_train.infra.data import mix
+from curry_train.infra.core.errors import UserError
+from curry_train.infra.core.seeding import mix
 from curry_train.infra.engine import Engine
-from curry_train.infra.errors import UserError
 from curry_train.infra.run import read_rows
 from curry_train.train import train
 

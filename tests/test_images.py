@@ -11,7 +11,7 @@ from PIL import Image
 
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
-from curry_train.infra.errors import UserError
+from curry_train.infra.core.errors import UserError
 from curry_train.infra.findings import PreflightError
 from curry_train.predict import predict
 from curry_train.tasks.images import Images, load

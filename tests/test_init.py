@@ -24,7 +24,7 @@ from setups import (
 )
 from torch import nn
 
-from curry_train.infra.errors import UserError
+from curry_train.infra.core.errors import UserError
 from curry_train.infra.init import grow, initialize, load_weights, strategy
 from curry_train.infra.init.schemes import STRATEGIES
 from curry_train.infra.preflight import preflight

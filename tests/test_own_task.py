@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, random_split
 
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
-from curry_train.infra.errors import UserError
+from curry_train.infra.core.errors import UserError
 from curry_train.infra.run import read_rows
 from curry_train.train import train
 

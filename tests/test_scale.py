@@ -14,8 +14,8 @@ from torch.utils.data import TensorDataset, default_collate
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
 from curry_train.infra import checkpoint
+from curry_train.infra.core.world import World
 from curry_train.infra.data import Reader
-from curry_train.infra.distributed import World
 from curry_train.infra.run import read_rows
 from curry_train.train import train
 

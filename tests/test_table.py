@@ -16,14 +16,14 @@ from hypothesis import strategies as st
 
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
-from curry_train.infra.data import split
-from curry_train.infra.errors import UserError
+from curry_train.infra.core.datasets import split
+from curry_train.infra.core.errors import UserError
 from curry_train.infra.findings import PreflightError
-from curry_train.infra.spreadsheet import to_csv
-from curry_train.infra.tables.columns import Parser, kind_of
-from curry_train.infra.tables.files import read_table
 from curry_train.predict import predict
-from curry_train.tasks.table import Table, first_copies
+from curry_train.tasks.spreadsheet import to_csv
+from curry_train.tasks.table.columns import Parser, kind_of
+from curry_train.tasks.table.reading import read_table
+from curry_train.tasks.table.task import Table, first_copies
 from curry_train.train import train
 
 HEADER = ["day", "city", "balance", "score", "price", "result"]

@@ -15,15 +15,16 @@ from torch.utils.data import DataLoader, Subset
 from curry_train import checks  # noqa: F401  (importing them registers them)
 from curry_train.config import Config
 from curry_train.infra import checkpoint
+from curry_train.infra.core.errors import UserError
+from curry_train.infra.core.seeding import seed_all
+from curry_train.infra.core.world import World
 from curry_train.infra.data import Reader, loader
-from curry_train.infra.distributed import World
 from curry_train.infra.engine import Engine, schedule
-from curry_train.infra.errors import UserError
 from curry_train.infra.findings import Report
 from curry_train.infra.init import Plan, initialize, load_weights
 from curry_train.infra.options import construct
 from curry_train.infra.preflight import preflight
-from curry_train.infra.probe.sandbox import sandbox, seed_all
+from curry_train.infra.probe.sandbox import sandbox
 from curry_train.infra.task import Task, validate
 
 logging.getLogger("hydra.utils").disabled = True  # it would log the import errors that `instantiate` reports

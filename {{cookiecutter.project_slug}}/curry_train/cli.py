@@ -16,8 +16,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from curry_train.infra import sweep
-from curry_train.infra.errors import UserError
-from curry_train.infra.files import new_folder
+from curry_train.infra.core.errors import UserError
+from curry_train.infra.core.safe_files import new_folder
 from curry_train.infra.findings import PreflightError
 
 CONFIGS = f"{__package__}.configs"

@@ -12,9 +12,9 @@ from tqdm import tqdm
 from curry_train.build import build, parse
 from curry_train.cli import launch
 from curry_train.config import Config
-from curry_train.infra.distributed import World, pick_device
-from curry_train.infra.errors import UserError
-from curry_train.infra.files import new_folder
+from curry_train.infra.core.errors import UserError
+from curry_train.infra.core.safe_files import new_folder
+from curry_train.infra.core.world import World, pick_device
 from curry_train.infra.html import chart, render
 from curry_train.infra.task import validate
 

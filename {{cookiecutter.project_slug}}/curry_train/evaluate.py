@@ -6,8 +6,8 @@ from pathlib import Path
 from curry_train.build import read_data, restore
 from curry_train.cli import call
 from curry_train.infra.checkpoint import read
+from curry_train.infra.core.world import join
 from curry_train.infra.data import Reader
-from curry_train.infra.distributed import join
 from curry_train.infra.task import validate
 
 

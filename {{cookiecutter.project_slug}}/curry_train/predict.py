@@ -7,9 +7,9 @@ import torch
 from curry_train.build import restore
 from curry_train.cli import call
 from curry_train.infra.checkpoint import read
-from curry_train.infra.distributed import join
-from curry_train.infra.errors import UserError
-from curry_train.infra.files import write_text
+from curry_train.infra.core.errors import UserError
+from curry_train.infra.core.safe_files import replacing
+from curry_train.infra.core.world import join
 
 
 def predict(run_dir: str, input: str, output: str, checkpoint: str = "best") -> None:
@@ -22,9 +22,10 @@ def predict(run_dir: str, input: str, output: str, checkpoint: str = "best") -> 
     with join("auto") as world, torch.no_grad():
         if world.rank == 0:
             task, model = restore(state, world.device)
-            text = task.predict(model, source)
+            content = task.predict_file(model, source, destination.suffix.lower())
             destination.parent.mkdir(parents=True, exist_ok=True)
-            write_text(destination, text)
+            with replacing(destination) as file:
+                file.write(content)
             print(f"wrote {destination}")
 
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from curry_train.build import Setup, build, parse
 from curry_train.cli import launch
-from curry_train.infra.distributed import join
+from curry_train.infra.core.world import join
 from curry_train.infra.findings import PreflightError
 from curry_train.infra.progress import Progress, signals_deferred
 from curry_train.infra.run import Run, open_run

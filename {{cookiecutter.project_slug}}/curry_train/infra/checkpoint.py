@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .errors import UserError, unknown
-from .files import replacing
+from .core.errors import UserError, unknown
+from .core.safe_files import replacing
 
 FORMAT = 1
 

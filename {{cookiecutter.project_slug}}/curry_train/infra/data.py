@@ -5,31 +5,16 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
-from .distributed import World
-from .errors import UserError
-from .probe.sandbox import seed_all
+from .core.datasets import Batched
+from .core.errors import UserError
+from .core.seeding import mix, seed_all
+from .core.world import World
 
 Collate = Callable[[list[Any]], Any]
-
-
-def mix(*numbers: int) -> int:
-    """One seed from several numbers."""
-    return hash(numbers) % 2**63
-
-
-class Batched(Dataset[Any]):
-    """A data set that builds a whole batch at once, which is many times faster than collating examples."""
-
-    def __getitems__(self, indices: Any) -> tuple[Tensor, ...]:
-        raise NotImplementedError
-
-    def __getitem__(self, index: int) -> tuple[Tensor, ...]:
-        return tuple(part[0] for part in self.__getitems__([index]))
 
 
 def _as_is(batch: Any) -> Any:
@@ -115,20 +100,3 @@ class Reader(Dataset[Any]):
 def _leave_signals_to_parent(_: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-
-
-def split(strata: np.ndarray, groups: np.ndarray, fold: int, folds: int) -> np.ndarray:
-    """Which examples validate: one fold of each stratum, the same for every training seed.
-
-    `groups` gives each example the index of the first one that it duplicates; a group stays on one side.
-    """
-    if not 0 <= fold < folds or folds < 2:
-        raise UserError(f"task.fold must be 0 to {folds - 1} and task.folds at least 2, not {fold} and {folds}")
-    firsts = np.random.RandomState(0).permutation(np.unique(groups))  # NumPy keeps this generator's stream fixed
-    firsts = firsts[np.argsort(strata[firsts], kind="stable")]
-    alone = np.bincount(strata[firsts])[strata[firsts]] == 1  # the only example of a class has to train
-    validates = np.zeros(len(groups), bool)
-    validates[firsts[~alone][fold::folds]] = True
-    if not validates.any():
-        raise UserError(f"{len(firsts)} distinct examples are too few to set any aside for validation")
-    return validates[groups]

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from .batches import transform
-from .data import mix
-from .distributed import World, whole
+from .core.batches import transform
+from .core.seeding import mix, seed_all
+from .core.world import World, whole
 from .options import TrainerOptions
-from .probe.sandbox import seed_all
 from .task import Task
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .batches import fields
-from .files import write_text
+from .core.batches import fields
+from .core.safe_files import write_text
 
 Series = dict[str, Sequence[tuple[float, float | None]]]
 WIDTH, HEIGHT, MOST_POINTS = 320, 150, 400

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
-from .errors import UserError, unknown
+from .core.errors import UserError, unknown
 
 T = TypeVar("T")
 LOWER_IS_BETTER = {"loss", "error", "mae", "mse", "rmse", "mape", "nll", "perplexity", "wer", "cer"}

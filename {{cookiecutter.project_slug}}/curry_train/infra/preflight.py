@@ -27,7 +27,7 @@ from .checks import (
     step,
     wiring,
 )
-from .errors import UserError, unknown
+from .core.errors import UserError, unknown
 from .findings import REGISTERED, Check, Finding, PreflightError, Report, Result, Skip, check, error, warning
 from .probe import Probe, Step, make_step
 from .probe.sandbox import sandbox

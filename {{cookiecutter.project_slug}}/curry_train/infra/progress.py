@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from .core.errors import UserError
 from .data import Reader
 from .engine import Engine
-from .errors import UserError
 from .options import TrainerOptions
 from .watch import first_bad_layer
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from . import checkpoint
-from .errors import UserError
-from .files import RUNS, new_folder
+from .core.errors import UserError
+from .core.safe_files import RUNS, new_folder
 
 MAY_CHANGE = (  # on resuming; a change of anything else would make it another run
     *("run_dir", "resume", "wandb.", "preflight.", "task.path", "trainer.max_steps", "trainer.patience"),

@@ -13,9 +13,9 @@ import yaml
 from filelock import FileLock, Timeout
 
 from . import checkpoint, resume
-from .distributed import World
-from .errors import UserError
-from .files import write_text
+from .core.errors import UserError
+from .core.safe_files import write_text
+from .core.world import World
 from .findings import Report
 from .html import sample_inputs, write_report
 from .tracking import Tracker

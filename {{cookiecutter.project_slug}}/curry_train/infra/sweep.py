@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from .files import write_text
+from .core.safe_files import write_text
 
 REPEATS = ("task.fold=", "seed=")
 

@@ -8,11 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from .batches import device_of, size, transform
-from .data import Reader, mix
-from .distributed import World
-from .errors import UserError
-from .probe.sandbox import seed_all
+from .core.batches import device_of, size, transform
+from .core.datasets import Batched, split
+from .core.errors import UserError, unknown
+from .core.seeding import mix, seed_all
+from .core.world import World
+from .data import Reader
+
+__all__ = ["Batched", "Task", "UserError", "device_of", "split", "unknown"]
+
+BINARY_SUFFIXES = (".parquet", ".xlsx", ".xls", ".feather", ".npy", ".npz", ".pt", ".gz", ".zip")
 
 
 class Task:
@@ -67,6 +72,16 @@ class Task:
     def predict(self, model: nn.Module, input: Path) -> str:
         """The text of the output file."""
         raise UserError(f"{type(self).__name__} has no predict method yet")
+
+    def predict_file(self, model: nn.Module, input: Path, suffix: str) -> bytes:
+        """The content of an output file with this suffix, such as ".csv". Override it to write other formats."""
+        if suffix in BINARY_SUFFIXES:
+            raise UserError(f"{type(self).__name__} predicts as text, so it cannot write a {suffix} file")
+        return self.predict(model, input).encode(errors="backslashreplace")
+
+    def read_labelled(self, input: Path) -> Any:
+        """One data set of every example in another file or folder, prepared by the `facts` of the training data."""
+        raise UserError(f"{type(self).__name__} has no read_labelled method yet")
 
 
 @torch.no_grad()

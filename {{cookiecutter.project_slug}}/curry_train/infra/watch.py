@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .batches import fields, transform
+from .core.batches import fields, transform
+from .core.world import whole
 from .data import Reader
-from .distributed import whole
 from .engine import Engine
 from .probe.summary import rms
 from .probe.trace import Trace

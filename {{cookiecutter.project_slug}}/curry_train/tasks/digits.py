@@ -12,10 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from curry_train.infra.batches import device_of
-from curry_train.infra.data import split
-from curry_train.infra.errors import UserError
-from curry_train.infra.task import Task
+from curry_train.infra.task import Task, UserError, device_of, split
 
 
 class MLP(nn.Sequential):

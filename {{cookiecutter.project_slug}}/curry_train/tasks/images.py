@@ -18,14 +18,11 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from curry_train.infra.batches import device_of
-from curry_train.infra.data import split
-from curry_train.infra.errors import UserError
-from curry_train.infra.files import RUNS
+from curry_train.infra.core.safe_files import RUNS
 from curry_train.infra.findings import Findings, check, error, warning
 from curry_train.infra.probe import Probe
-from curry_train.infra.spreadsheet import to_csv
-from curry_train.infra.task import Task
+from curry_train.infra.task import Task, UserError, device_of, split
+from curry_train.tasks.spreadsheet import to_csv
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
 HELD_OUT = ("val", "valid", "validation", "test")

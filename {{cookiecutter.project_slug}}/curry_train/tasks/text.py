@@ -11,12 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from curry_train.infra.batches import device_of
-from curry_train.infra.data import Batched
-from curry_train.infra.errors import UserError
 from curry_train.infra.findings import Findings, check, error
 from curry_train.infra.probe import Probe
-from curry_train.infra.task import Task
+from curry_train.infra.task import Batched, Task, UserError, device_of
 
 LARGEST = 4 * 2**30  # bytes
 CODE_POINTS = 0x110000  # in Unicode

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from ..batches import size
+from ..core.batches import size
+from ..core.errors import some
 from ..findings import Findings, check, error, warning
 from ..probe import Probe
 from ..probe.summary import rms
 from ..probe.table import Table, labels_of, table_of
 from ..probe.terms import find_terms
 from ..probe.trace import NORMS, Op
-from . import some
 
 UNUSABLE = ("constant_target", "data_not_finite", "sampler_repeats", "data_changes")
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_convert
 
-from ..batches import fields, size
+from ..core.batches import fields, size
 from ..findings import Findings, check, error, warning
 from ..probe import Probe
 from ..probe.scan import fingerprints, length, read

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.errors import some
 from ..findings import Finding, Findings, check, error, warning
 from ..probe import Probe
 from ..probe.terms import STOCK, Term
 from ..probe.trace import Op, tensors_in
-from . import some
 from .scores import LAYOUT
 
 ELEMENTWISE = {"sub", "rsub", "add", "mul", "div", "truediv", "gaussian_nll_loss", "poisson_nll_loss", *STOCK}

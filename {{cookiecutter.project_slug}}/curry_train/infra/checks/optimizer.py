@@ -5,10 +5,10 @@ from collections import Counter
 import torch
 import torch.nn.functional as F
 
+from ..core.errors import some
 from ..findings import Findings, Skip, check, error, warning
 from ..probe import Probe
 from ..probe.summary import rms
-from . import some
 from .signal import SIGNAL
 
 SCALE = (*SIGNAL, "no_prior_bias", "loss_sign", "loss_degenerate", "not_in_optimizer", "optimizer_settings")

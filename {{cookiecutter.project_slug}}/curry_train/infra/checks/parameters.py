@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
+from ..core.errors import some
 from ..findings import Findings, check, error, warning
 from ..probe import Probe
-from . import some
 
 ROUTING = {"topk", "argmax", "argsort", "sort", "multinomial", "nonzero", "bincount"}
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..batches import fields, transform
+from ..core.batches import fields, transform
 from ..findings import Findings, Skip, check, error, warning
 from ..probe import Probe, measurement
 from ..probe.terms import Term, find_terms

@@ -2,12 +2,12 @@
 
 import math
 
+from ..core.errors import some
 from ..findings import Findings, check, error, warning
 from ..probe import Probe
 from ..probe.summary import dead_share, rms
 from ..probe.trace import LOOKUPS, Op
 from ..probe.trial import has_twin_units
-from . import some
 
 UPSTREAM = ("loss_not_finite", "gradient_not_finite", "input_scale", "init_loss", "degenerate_norm", "dropout_rate")
 

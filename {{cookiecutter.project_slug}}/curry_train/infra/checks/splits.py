@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..core.errors import some
 from ..findings import Findings, check, error, warning
 from ..probe import Probe
 from ..probe.table import labels_of, table_of
-from . import some
 
 
 def _by_column(values: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.errors import some
 from ..findings import Findings, check, error
 from ..probe import Probe
 from ..probe.trace import OURS, TORCH, Op, OutOfRange, Trace, index_limit, tensors_in
-from . import some
 
 
 def _show(tensor: Tensor) -> str:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batches import fields, size, take, transform
+from ..core.batches import fields, size, take, transform
+from ..core.seeding import seed_all
 from ..findings import Findings, Skip, check, error, warning
 from ..probe import Probe, measurement
-from ..probe.sandbox import seed_all
 from ..probe.trace import RECURRENT, Op, Trace
 from .parameters import ROUTING
 from .signal import SILENCERS

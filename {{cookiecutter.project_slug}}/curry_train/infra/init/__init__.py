@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batches import fields
-from ..errors import UserError, unknown
+from ..core.batches import fields
+from ..core.errors import UserError, unknown
+from ..core.wrappers import unwrap
 from ..findings import Skip
 from ..probe import Step, declared, make_step
-from ..probe.sandbox import unwrap
 from ..probe.scan import Scan
 from ..probe.summary import rms
 from ..probe.terms import Term, find_terms

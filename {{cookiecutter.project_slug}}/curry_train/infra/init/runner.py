@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..batches import device_of, fields, transform
-from ..errors import UserError
+from ..core.batches import device_of, fields, transform
+from ..core.errors import UserError
+from ..core.seeding import random_state_kept, seed_all
 from ..probe import COSTLY, Step
-from ..probe.sandbox import random_state_kept, sandbox, seed_all
+from ..probe.sandbox import sandbox
 from ..probe.scan import Scan
 from ..probe.trace import Op, Trace
 from .calibrate import Run

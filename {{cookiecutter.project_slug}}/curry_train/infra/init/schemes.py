@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..errors import unknown
+from ..core.errors import unknown
 from .layers import Layer
 
 Scheme = TypeVar("Scheme", bound=Callable[..., None])

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checks import some
-from ..errors import UserError, unknown
-from ..probe.sandbox import unwrap
+from ..core.errors import UserError, some, unknown
+from ..core.wrappers import unwrap
 
 Source = nn.Module | Mapping[str, Any] | str | Path
 

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, default_collate
 
-from ..batches import device_of, fields, size, take, transform
-from ..errors import unknown
+from ..core.batches import device_of, fields, size, take, transform
+from ..core.errors import unknown
+from ..core.seeding import seed_all
+from ..core.wrappers import unwrap
 from ..findings import Skip
-from .sandbox import gradients_kept, seed_all, unwrap
+from ..probe.sandbox import gradients_kept
 from .scan import Scan
 from .terms import Term, find_terms
 from .trace import Op, Trace

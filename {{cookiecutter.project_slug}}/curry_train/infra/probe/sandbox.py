@@ -14,14 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+from ..core.seeding import random_state_kept
+from ..core.wrappers import PARALLEL_WRAPPERS
+
 PLAIN = (str, bytes, int, float, type(None), type, type(sys), np.ndarray)
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The user's own module, inside any DDP or torch.compile wrapper."""
-    inner = model.module if isinstance(model, WRAPPERS) else model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
 
 
 def reachable(*roots: Any, depth: int = 7) -> list[Any]:
@@ -60,30 +56,6 @@ def _remember_generator(item: Any) -> Callable[[], Any] | None:
     if isinstance(item, torch.Generator | np.random.RandomState):
         return functools.partial(item.set_state, item.get_state())  # type: ignore[arg-type]
     return functools.partial(item.setstate, item.getstate()) if type(item) is random.Random else None
-
-
-@contextmanager
-def random_state_kept() -> Iterator[None]:
-    with ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if torch.cuda.is_initialized():
-            undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
-        if torch.backends.mps.is_available():
-            undo.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
-        yield
-
-
-def seed_all(seed: int) -> None:
-    """Like torch.manual_seed, for Python and NumPy too, and cheap enough to call on every step."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-    if torch.backends.mps.is_available():
-        torch.mps.manual_seed(seed)
 
 
 def _remember_attributes(item: Any) -> Callable[[], None]:
@@ -152,7 +124,7 @@ def sandbox(model: nn.Module, code: Any, data: Any, extra: Iterable[Tensor] = ()
         for lazy in filter(nn.parameter.is_lazy, dense):
             undo.callback(_remember_tensor(lazy))
         for module in modules:
-            if isinstance(module, WRAPPERS):
+            if isinstance(module, PARALLEL_WRAPPERS):
                 module.forward = module.module.forward  # type: ignore[method-assign]  # no collectives to wait on
 
         def rewind() -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from ..batches import fields, size, transform
+from ..core.batches import fields, size, transform
 from .sandbox import reachable
 
 MAX_EXAMPLES, MAX_VALUES, MAX_SECONDS, MAX_ENDLESS_BATCHES = 50_000, 2**23, 2.0, 100

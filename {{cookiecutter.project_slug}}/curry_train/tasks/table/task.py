@@ -14,14 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from curry_train.infra.batches import device_of
-from curry_train.infra.data import split
-from curry_train.infra.errors import UserError
-from curry_train.infra.spreadsheet import to_csv
-from curry_train.infra.tables.columns import Parser, categories, kind_of
-from curry_train.infra.tables.features import Rows, measure
-from curry_train.infra.tables.files import column_named, key, read_table
-from curry_train.infra.task import Task
+from curry_train.infra.task import Task, UserError, device_of, split
+from curry_train.tasks.spreadsheet import to_csv
+from curry_train.tasks.table.columns import Parser, categories, kind_of
+from curry_train.tasks.table.features import Rows, measure
+from curry_train.tasks.table.reading import column_named, key, read_table
 
 SAMPLE = Path(__file__).with_name("table_sample.csv")  # made-up subscriptions
 MOST_CLASSES = 20  # whole numbers with more values than this are a quantity

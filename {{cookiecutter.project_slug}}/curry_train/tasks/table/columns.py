@@ -6,7 +6,7 @@ from typing import Literal
 
 import polars as pl
 
-from ..errors import UserError
+from curry_train.infra.task import UserError
 
 MISSING = ["na", "n/a", "nan", "null", "#n/a", "<na>", "nat"]
 NO_NUMBER = [*MISSING, "none", "-", "--", "?", ".", "missing", "unknown"]  # missing too, among numbers or dates

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data import Batched
+from curry_train.infra.task import Batched
 
 MOST_CATEGORIES = 256  # in one column; rarer ones count as unseen
 CYCLES = (365.2425, 7.0, 1.0)  # days

@@ -13,7 +13,7 @@ from typing import NamedTuple, TextIO
 
 import polars as pl
 
-from ..errors import UserError, unknown
+from curry_train.infra.task import UserError, unknown
 
 LARGEST = 4 * 2**30  # bytes
 SEPARATORS = ",;\t|"

@@ -1,0 +1,1 @@
+"""What the rest of infra/ stands on: errors, batches, seeding, processes and safe files."""
