@@ -5,60 +5,32 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .checks import (
-    data,
-    initial_loss,
-    learning,
-    loader,
-    loss,
-    model,
-    optimizer,
-    parameters,
-    scores,
-    sequence,
-    signal,
-    splits,
-    step,
-    wiring,
-)
+from .checks.order import STAGE_1, STAGE_2, all_checks
 from .core.errors import UserError, unknown
-from .findings import REGISTERED, Check, Finding, PreflightError, Report, Result, Skip, check, error, warning
+from .findings import Check, Finding, Findings, PreflightError, Report, Result, Skip, check, error, warning
 from .probe import Probe, Step, make_step
 from .probe.sandbox import sandbox
 from .probe.summary import describe
 
 __all__ = [
+    "STAGE_1",
+    "STAGE_2",
+    "Findings",
     "PreflightError",
     "Probe",
     "Skip",
+    "all_checks",
     "assert_init_loss_is_reasonable",
     "check",
     "error",
     "preflight",
     "warning",
 ]
-
-
-def _checks_in(*topics: ModuleType) -> list[Check]:
-    return [c for topic in topics for c in REGISTERED.values() if c.function.__module__ == topic.__name__]
-
-
-STAGE_1 = _checks_in(step, parameters)  # can this set-up take a step at all?
-STAGE_2 = _checks_in(
-    initial_loss, scores, loss, sequence, loader, data, splits, model, wiring, signal, optimizer, learning
-)
-
-
-def all_checks() -> dict[str, Check]:
-    """Every check in running order: within each stage, the built-in ones and then the user's."""
-    checks = {c.name: c for c in STAGE_1 + STAGE_2} | REGISTERED
-    return dict(sorted(checks.items(), key=lambda item: item[1].stage))
 
 
 def preflight(

@@ -133,3 +133,20 @@ def sandbox(model: nn.Module, code: Any, data: Any, extra: Iterable[Tensor] = ()
             torch.clear_autocast_cache()
 
         yield rewind
+
+
+@contextmanager
+def state_kept(model: nn.Module, step: Any, data: Any) -> Iterator[None]:
+    """Restore everything but the values of the model's parameters. Lazy layers stay materialized."""
+    lazy = [m for m in model.modules() if isinstance(m, nn.modules.lazy.LazyModuleMixin)]
+    with sandbox(model, step, data):
+        yield
+        values = {p: p.detach().clone() for p in model.parameters() if not nn.parameter.is_lazy(p)}
+        layers = [(m, _remember_attributes(m)) for m in lazy]
+        buffers = [_remember_tensor(b) for m in lazy for b in m.buffers(False)]
+    for restore in [*(restore for _, restore in layers), *buffers]:
+        restore()
+    for parameter, value in values.items():
+        if nn.parameter.is_lazy(parameter):
+            parameter.materialize(value.shape)
+        parameter.data.copy_(value)
