@@ -63,15 +63,16 @@ def our_checks(s):
 
 
 def casebook():
-    from score import load
+    from registry import load
 
-    cases = [case for case in load(["sound"]) if case.build().loss_fn]
+    cases = [case for case in load(["initial_loss", "scores", "symmetry"]) if case.healthy and case.build().loss_fn]
     pairs = [(our_checks(case.build(seed)), peer_checks(case.build(seed))) for seed in range(3) for case in cases]
     show(f"preflight on {len(cases)} healthy cases, against torchtest2", pairs, "s")
 
 
 def large_setup(name):
-    from libraries import timm
+    import cpu_torchvision  # noqa: F401
+    import timm
     from setups import Net, Setup
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -156,7 +157,7 @@ def our_loop(batch_size, steps, **model):
 
 
 def loops():
-    import libraries  # noqa: F401  (it makes torchvision, which Lightning imports, load beside a CPU torch)
+    import cpu_torchvision  # noqa: F401  (it makes torchvision, which Lightning imports, load beside a CPU torch)
 
     data, wide = Blobs().read()[0], {"width": 2048, "depth": 3}
     with quiet():

@@ -1,35 +1,57 @@
-"""Every planted fault but a listed few is named, and every healthy look-alike left alone."""
+"""Preflight names each planted fault by its check, and leaves each healthy case alone."""
+
+import functools
 
 import pytest
-from score import SMALL, judge, load
+from registry import SMALL, TOPICS, load
+from score import examine
 
 from curry_train.infra.preflight import STAGE_1, STAGE_2
 
-MISSED = {  # see "What it cannot see" in docs/preflight.md
-    "tagger_ignores_tag_zero_which_is_a_real_tag",
-    "functional_batch_norm_updates_copies_of_its_statistics",
-    "item_tower_looks_up_the_user_column",
-    "noam_schedule_on_top_of_a_small_base_rate",
-    "adadelta_given_the_usual_adam_rate",
-}
+CASES = load(TOPICS)
+BUILT_IN = [check.name for check in STAGE_1 + STAGE_2]
 
 
-@pytest.mark.parametrize("case", load(["libraries"]), ids=lambda case: case.name)
-def test_models_from_libraries(case):
-    outcome, report = judge(case, 0)
-    assert outcome in ("named", "clean"), report
+class NotNamed(AssertionError):
+    """The one way in which a known miss may fail: a crash is still a failure."""
 
 
-def test_small_cases_and_that_every_check_both_fires_and_passes():
-    outcomes = {case.name: judge(case, 0) for case in load(SMALL)}
-    wrong = {name: str(report) for name, (outcome, report) in outcomes.items() if outcome not in ("named", "clean")}
-    assert wrong.keys() == MISSED, wrong
-    fired = {report.findings[0].check for _, report in outcomes.values() if report.findings}
-    passed = {
-        r.check
-        for outcome, report in outcomes.values()
-        if outcome == "clean"
-        for r in report.results
-        if r.status == "passed"
-    }
-    assert not {check.name for check in STAGE_1 + STAGE_2} - (fired & passed)
+def as_test(case):
+    marks = []
+    if case.missed:
+        marks.append(pytest.mark.xfail(reason=case.missed, raises=NotNamed, strict=True))
+    return pytest.param(case, id=f"{case.topic}-{case.name}", marks=marks)
+
+
+@functools.cache
+def report_on(case):
+    return examine(case.build())
+
+
+def checks_with(status, report):
+    return [result.check for result in report.results if result.status == status]
+
+
+@pytest.mark.parametrize("case", [as_test(case) for case in CASES if not case.healthy])
+def test_fault_is_named(case):
+    assert case.check in BUILT_IN
+    report = report_on(case)
+    assert not checks_with("crashed", report), report
+    if not report.findings or report.findings[0].check != case.check:
+        raise NotNamed(f"the first finding should be {case.check}:\n{report}")
+
+
+@pytest.mark.parametrize("case", [as_test(case) for case in CASES if case.healthy])
+def test_healthy_case_is_left_alone(case):
+    report = report_on(case)
+    assert not checks_with("crashed", report), report
+    assert not report.findings, report
+
+
+@pytest.mark.parametrize("check", BUILT_IN)
+def test_check_fires_on_a_fault_and_passes_on_a_twin(check):
+    # That the check does fire on the faults that declare it is the first test's to show.
+    topics = {case.topic for case in load(SMALL) if case.check == check and not case.missed}
+    assert topics, f"no fault expects {check}"
+    twins = [case for case in CASES if case.healthy and case.topic in topics]
+    assert any(check in checks_with("passed", report_on(twin)) for twin in twins)

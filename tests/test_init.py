@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from score import load
+from registry import case_named, load
 from setups import (
     Net,
     cnn,
@@ -120,7 +120,10 @@ def test_auto_learns_nothing_from_the_targets_but_their_marginal():
     torch.testing.assert_close(*states)
 
 
-@pytest.mark.parametrize("case", load(["sound", "more_sound"]), ids=lambda case: case.name)
+TOPICS = ["initial_loss", "scores", "causality", "mixing", "symmetry", "generative", "objectives", "learning_rate"]
+
+
+@pytest.mark.parametrize("case", [case for case in load(TOPICS) if case.healthy], ids=lambda case: case.name)
 def test_preflight_is_quiet_after_auto(case):
     start(s := case.build(0), pretrained=s.pretrained)
     assert not preflight(**vars(s), verbose=False).findings
@@ -139,8 +142,7 @@ def test_preflight_is_quiet_after_auto(case):
     ],
 )
 def test_auto_cures_bad_starts(name):
-    [case] = [case for case in load(["faults"]) if case.name == name]
-    start(s := case.build(0))
+    start(s := case_named(name).build(0))
     assert not preflight(**vars(s), verbose=False).findings
 
 

@@ -1,52 +1,78 @@
-"""Score preflight on the casebook: python tests/casebook/score.py [MODULE ...] [-k TEXT] [--seeds N] [-v]"""
+"""Score preflight on the casebook. With the project on PYTHONPATH: python tests/casebook/score.py [TOPIC ...]"""
 
 import argparse
 import collections
-import importlib
 import re
 import statistics
 import warnings
 
-from setups import CASES
+from registry import LIBRARIES, SMALL, load
 
 from curry_train.infra.preflight import preflight
 
-SMALL = ["basics", "faults", "sound", "more_faults", "more_sound", "further_faults", "further_sound"]
-SMALL += ["respelled_faults", "respelled_sound"]
+RIGHT = ("named", "clean")
 
 
-def load(modules):
-    for module in modules:
-        importlib.import_module(module)
-    return [case for case in CASES if case.make.__module__ in modules]
+def examine(setup):
+    return preflight(**vars(setup), raise_on_error=False, verbose=False)
 
 
-def judge(case, seed):
-    report = preflight(**vars(case.build(seed)), raise_on_error=False, verbose=False)
+def judge(case, report):
+    """One word for how the report did: a fault is named, misnamed or missed; a healthy case clean, warned or stopped."""
     if any(result.status == "crashed" for result in report.results):
-        return "crashed", report
-    if case.cause is None:
-        return "stopped" if not report.passed else "warned" if report.findings else "clean", report
-    texts = [f"{finding.check} {finding.message}".replace("_", " ") for finding in report.findings[:3]]
-    return "named" if any(re.search(case.cause, t, re.I) for t in texts) else "misnamed" if texts else "missed", report
+        return "crashed"
+    if not report.findings:
+        return "clean" if case.healthy else "missed"
+    if case.healthy:
+        return "warned" if report.passed else "stopped"
+    return "named" if report.findings[0].check == case.check else "misnamed"
+
+
+def show(case, seed, outcome, report):
+    expected = "" if case.healthy else f", expected {case.check}"
+    known = f" (a known miss: {case.missed})" if case.missed else ""
+    print(f"{case.name}, seed {seed}: {outcome} in {report.seconds:.2f} s{expected}{known}")
+    for finding in report.findings:
+        print(f"    {finding.severity}[{finding.check}] {finding.message} --> {finding.where}")
+
+
+def chosen_cases(parser, args):
+    topics = []
+    for topic in args.topics or SMALL:
+        if topic == "libraries":
+            topics += LIBRARIES
+        elif topic in SMALL + LIBRARIES:
+            topics.append(topic)
+        else:
+            parser.error(f"there is no topic {topic!r}; --help lists them")
+    cases = [case for case in load(topics) if re.search(args.k, case.name)]
+    if not cases:
+        parser.error(f"no case of these topics matches {args.k!r}")
+    return cases
+
+
+def main():
+    listed = ", ".join([*SMALL, "libraries", *LIBRARIES])
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Topics: {listed}.")
+    parser.add_argument("topics", nargs="*", metavar="TOPIC", help="by default, all but the libraries")
+    parser.add_argument("-k", default="", metavar="PATTERN", help="only the cases whose name matches")
+    parser.add_argument("--seeds", type=int, default=1, metavar="N", help="build each case at seeds 0 to N-1")
+    parser.add_argument("-v", action="store_true", help="print every case's findings")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")  # many faults make torch warn as well
+
+    outcomes = collections.Counter()
+    seconds = []
+    for case in chosen_cases(parser, args):
+        for seed in range(args.seeds):
+            report = examine(case.build(seed))
+            outcome = judge(case, report)
+            outcomes[outcome] += 1
+            seconds.append(report.seconds)
+            if args.v or outcome not in RIGHT or case.missed or len(report.findings) > 1:
+                show(case, seed, outcome, report)
+    print(dict(outcomes), f"median {statistics.median(seconds):.3f} s")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("modules", nargs="*", default=SMALL)
-    parser.add_argument("-k", default="", help="only cases whose name matches")
-    parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("-v", action="store_true", help="print every case's findings")
-    args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    outcomes, seconds = collections.Counter(), []
-    for case in (case for case in load(args.modules) if re.search(args.k, case.name)):
-        for seed in range(args.seeds):
-            outcome, report = judge(case, seed)
-            outcomes[outcome] += 1
-            seconds.append(report.seconds)
-            if args.v or outcome not in ("named", "clean") or len(report.findings) > 1:
-                print(f"{case.name}, seed {seed}: {outcome} in {report.seconds:.2f} s")
-                for finding in report.findings:
-                    print(f"    {finding.severity}[{finding.check}] {finding.message} --> {finding.where}")
-    print(dict(outcomes), f"median {statistics.median(seconds):.3f} s")
+    main()
