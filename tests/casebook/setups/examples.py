@@ -122,6 +122,8 @@ class Mapped(torch.utils.data.Dataset):
 
 
 class Endless(IterableDataset):
+    """A stream of whatever `draw()` returns."""
+
     def __init__(self, draw):
         self.draw = draw
 
@@ -135,4 +137,5 @@ def jitter(x: Tensor) -> Tensor:
 
 
 def ink(x):
+    """A regression target for digits: how dark each one is, standardized."""
     return (x.mean(1) - x.mean()) / x.mean(1).std()

@@ -22,6 +22,7 @@ class Net(nn.Module):
 
 
 def reinit(model: nn.Module, weight: Callable[[Tensor], Any], bias: float = 0.0) -> nn.Module:
+    """Fill the weight of every linear and convolutional layer by calling `weight` on it."""
     for m in model.modules():
         if isinstance(m, nn.Linear | nn.Conv2d):
             weight(m.weight)
@@ -73,6 +74,7 @@ def lora(a_std: float) -> Net:
 
 
 def cnn(norm: Callable[[int], nn.Module] = nn.BatchNorm2d) -> nn.Sequential:
+    """A classifier of 8x8 images, with a norm after each convolution."""
     return nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1),
         norm(16),
@@ -86,6 +88,7 @@ def cnn(norm: Callable[[int], nn.Module] = nn.BatchNorm2d) -> nn.Sequential:
 
 
 def convnet(outputs=10, act=F.relu, channels=1):
+    """A classifier of 8x8 images with named layers, a functional activation and no norm."""
     return Net(
         lambda m, x: m.fc(act(m.conv2(act(m.conv1(x)))).flatten(1)),
         conv1=nn.Conv2d(channels, 12, 3, padding=1),
@@ -128,6 +131,7 @@ def encoder_layer():
 
 
 def row_transformer(body=None, outputs=10):
+    """A classifier of `rows`, with a bare parameter for its positions."""
     return Net(
         lambda m, x: m.fc(m.body(m.embed(x) + m.places).mean(1)),
         embed=nn.Linear(8, 32),
@@ -138,6 +142,7 @@ def row_transformer(body=None, outputs=10):
 
 
 def factorizer(std=0.3):
+    """Predicts `ratings` as the dot product of a user's and an item's vector."""
     model = Net(
         lambda m, x: (m.users(x[:, 0]) * m.items(x[:, 1])).sum(1), users=nn.Embedding(60, 8), items=nn.Embedding(50, 8)
     )

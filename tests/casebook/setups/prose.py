@@ -114,6 +114,7 @@ def language_model(mix, **parts):
 
 
 def char_rnn(outputs=VOCAB, finish=lambda scores: scores, cell=nn.GRU, **options):
+    """A recurrent model that scores every position; `finish` is applied to its scores."""
     options.setdefault("batch_first", True)
     return Net(
         lambda m, x: finish(m.fc(m.rnn(m.embed(x))[0])),
@@ -124,4 +125,5 @@ def char_rnn(outputs=VOCAB, finish=lambda scores: scores, cell=nn.GRU, **options
 
 
 def bag(outputs=10, **options):
+    """A classifier of `pixel_tokens`, which ignores their order."""
     return nn.Sequential(nn.EmbeddingBag(VOCAB, 32, **options), nn.Linear(32, 48), nn.ReLU(), nn.Linear(48, outputs))

@@ -35,6 +35,7 @@ class Setup:
 
 
 def setup(model: nn.Module, data: Split, loss_fn: Any = None, *, lr: float = 1e-3, **fields: Any) -> Setup:
+    """A set-up on (input, target) batches, under AdamW and cross-entropy unless `fields` or `loss_fn` say otherwise."""
     x, y, vx, vy = data
     fields.setdefault("train_data", DataLoader(TensorDataset(x, y), 64, shuffle=True))
     fields.setdefault("val_data", DataLoader(TensorDataset(vx, vy), 64))
@@ -46,22 +47,26 @@ def setup(model: nn.Module, data: Split, loss_fn: Any = None, *, lr: float = 1e-
 
 
 def stepped(model, train_data, step, val_data=None, lr=1e-3):
+    """A set-up on data of any form, which `step(model, batch)` turns into a loss."""
     return Setup(model, train_data, val_data, torch.optim.AdamW(model.parameters(), lr), step=step)
 
 
 def unlabelled(model, step, scale=None):
+    """A set-up whose batches are digits alone."""
     x, _, vx, _ = digits(scale)
     return stepped(model, DataLoader(x, 64, shuffle=True), step, DataLoader(vx, 64))
 
 
 def keyed(model, data, step, **fields):
     """A set-up whose batches are {"x": ..., "y": ...}."""
-    for name, x, y in ("train_data", *data[:2]), ("val_data", *data[2:]):
-        fields.setdefault(name, DataLoader([{"x": a, "y": b} for a, b in zip(x, y)], 48, name == "train_data"))
+    x, y, vx, vy = data
+    fields.setdefault("train_data", DataLoader([{"x": a, "y": b} for a, b in zip(x, y)], 48, shuffle=True))
+    fields.setdefault("val_data", DataLoader([{"x": a, "y": b} for a, b in zip(vx, vy)], 48))
     return setup(model, data, step=step, **fields)
 
 
 def classify(model, batch):
+    """The usual step for `keyed` batches."""
     return F.cross_entropy(model(batch["x"]), batch["y"])
 
 
@@ -111,10 +116,12 @@ def _trained_mlp() -> nn.Sequential:
 
 
 def trained_mlp() -> nn.Sequential:
+    """A digit classifier that has learned. Every call gives the same weights, and leaves the seed alone."""
     return copy.deepcopy(_trained_mlp())
 
 
 def fitted_convnet():
+    """A `convnet` trained on the spot, so its weights follow the case's seed."""
     s = setup(convnet(), images(), lr=5e-3)
     train(s, 100)
     return s.model
