@@ -17,10 +17,10 @@ MODULES = [
     "loader",
     "data",
     "splits",
-    "model",
+    "layer_settings",
     "wiring",
-    "signal",
-    "optimizer",
+    "propagation",
+    "updates",
     "learning",
 ]
 

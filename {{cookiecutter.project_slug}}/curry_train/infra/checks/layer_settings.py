@@ -1,0 +1,164 @@
+"""Layers that are set up in a way that cannot be meant."""
+
+import math
+from collections import Counter
+
+from torch import nn
+
+from ..findings import Finding, Findings, check, error, warning
+from ..probe import Probe
+from ..probe.experience import all_trained, is_untrained, trained_weights
+from ..probe.trace import NORMS, Op
+from ..probe.weights import looks_trained
+
+ACTIVATIONS = {"relu", "leaky_relu", "gelu", "silu", "tanh"}
+# PyTorch's own defaults, for a call that leaves them out.
+DEFAULT_MOMENTUM = 0.1
+DEFAULT_DROPOUT = 0.5
+
+
+@check(explained_by=["loss_over_one_class"])
+def degenerate_norm(probe: Probe) -> Findings:
+    """A norm or softmax runs over an axis of size 1, so its output is constant."""
+    for op in probe.trace.used:
+        if op.learned and _values_taken_together(op) == 1:
+            message = (
+                f"{op.name} runs over an axis of size 1 in {list(op.shape)}, "
+                "so its output is constant and passes no gradient"
+            )
+            # A hidden softmax may be attention to a single key, which is wasteful but works.
+            report = warning if op.body and op.name not in NORMS else error
+            yield report(message, op.where, "normalize over another axis, or remove it")
+            return
+
+
+def _values_taken_together(op: Op) -> int | None:
+    """How many values a norm or softmax works on at once. None for any other operation."""
+    match op.name:
+        case "layer_norm" | "rms_norm":
+            return math.prod(op.argument(1, "normalized_shape"))
+        case "instance_norm":
+            return math.prod(op.shape[2:])
+        case "group_norm":
+            return math.prod(op.shape[1:]) // op.argument(1, "num_groups")
+        case "softmax" | "log_softmax":
+            axis = op.argument(1, "dim")
+        case "normalize":
+            axis = op.argument(2, "dim")
+        case _:
+            return None
+    return op.shape[axis] if isinstance(axis, int) and op.shape else None
+
+
+@check
+def norm_settings(probe: Probe, largest_eps: float = 0.02, largest_momentum: float = 0.75) -> Findings:
+    """A norm's eps is huge, or its running statistics never move or follow only the last batch."""
+    for op in probe.trace.used:
+        if op.name not in NORMS:
+            continue
+        eps = op.kwargs.get("eps") or 0
+        if eps > largest_eps:
+            message = f"{op.name}'s eps is {eps:g}, so it hardly normalizes"
+            yield warning(message, op.where, "the second positional argument is eps, not momentum")
+            return
+        finding = _useless_statistics(op, largest_momentum)
+        if finding and is_untrained(probe, op):  # trained statistics may be held still on purpose
+            yield finding
+            return
+
+
+def _useless_statistics(op: Op, largest_momentum: float) -> Finding | None:
+    running_mean = op.argument(1, "running_mean") if op.name == "batch_norm" else None
+    if running_mean is None:
+        return None
+    if not op.kwargs.get("training"):
+        if running_mean.any() or not any(weight.requires_grad for weight in op.weights):
+            return None
+        message = "batch_norm runs in eval mode on running statistics that were never learned"
+        return warning(message, op.where, "call train() on it")
+    momentum = op.kwargs.get("momentum", DEFAULT_MOMENTUM)
+    if momentum == 0:
+        message = "batch_norm's momentum is 0, so its running statistics never move"
+        return warning(message, op.where, f"use {DEFAULT_MOMENTUM}")
+    # PyTorch's momentum=None is a plain average, which gives the first batch all the weight.
+    averages = getattr(op.module, "momentum", momentum) is None
+    if momentum > largest_momentum and not averages:
+        message = f"batch_norm's momentum is {momentum:g}, so its running statistics follow only the last batch"
+        return warning(message, op.where, f"PyTorch counts it the other way round: use {1 - momentum:.3g}")
+    return None
+
+
+@check
+def dropout_rate(probe: Probe, largest: float = 0.75) -> Findings:
+    """Dropout drops nearly everything, or drops the logits."""
+    for op in probe.trace.used:
+        if "dropout" not in op.name or not op.kwargs.get("training"):
+            continue
+        rate = op.argument(1, "p", DEFAULT_DROPOUT)
+        if rate > largest:
+            report = error if rate == 1 else warning
+            help = "p is the share dropped, not the share kept"
+            yield report(f"dropout zeroes {rate:.0%} of the values", op.where, help)
+            return
+        if rate and _follows_the_head(probe, op):
+            yield warning("dropout is applied to the output itself", op.where, "move it before the last layer")
+            return
+
+
+def _follows_the_head(probe: Probe, op: Op) -> bool:
+    return any(term.expects and term.direct and op in term.path for term in probe.terms)
+
+
+@check
+def frozen_head(probe: Probe) -> Findings:
+    """The last layer is frozen at random values."""
+    if not any(_trains(op) for op in probe.trace.layers):
+        return
+    for term in probe.terms:
+        if not term.direct or not term.field:
+            continue
+        head = term.heads[0]
+        if not head.owned or _trains(head):
+            continue
+        is_random = any(weight.ndim > 1 and not looks_trained(weight) for weight in head.weights)
+        if is_random and not trained_weights(probe):  # adapters train a loaded model under its frozen head
+            yield warning("the head is frozen at its random start, and gets no gradient", head.where, "unfreeze it")
+
+
+def _trains(op: Op) -> bool:
+    return any(weight.requires_grad for weight in op.weights)
+
+
+@check
+def repeated_layer(probe: Probe) -> Findings:
+    """One module stands several times in a container, as `[block] * n` makes it."""
+    for name, container in probe.model.named_modules():
+        if not isinstance(container, nn.Sequential | nn.ModuleList):
+            continue
+        # children() would give each module once, and a subclass may iterate in its own way.
+        for child, count in Counter(container._modules.values()).items():
+            if child is None or count == 1:
+                continue
+            trainable = [weight for weight in child.parameters() if weight.requires_grad]
+            if trainable and not all_trained(probe, trainable):
+                message = f"the same {type(child).__name__} is repeated {count} times, so those layers share weights"
+                where = probe.trace.describe(child) or name
+                yield warning(message, where, "build each one: [Block() for _ in range(n)]")
+                return
+
+
+@check
+def discarded_result(probe: Probe) -> Findings:
+    """An activation or dropout is computed and thrown away, while the network goes on with its input."""
+    used = set(probe.trace.used)
+    for op in probe.trace.ops:
+        if op.name not in ACTIVATIONS and op.name != "dropout":
+            continue
+        if not op.owned or not op.learned or not op.parents:
+            continue
+        thrown_away = not op.children and op not in used
+        given = op.parents[0]
+        if thrown_away and given in used and given.body:
+            effect = "nothing is dropped" if op.name == "dropout" else "that activation adds no non-linearity"
+            yield warning(f"the result of {op.name} is discarded, so {effect}", op.where, "assign it")
+            return

@@ -1,0 +1,181 @@
+"""What the model's output depends on, measured by changing its inputs and running it again."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..core.batches import fields
+from ..findings import Skip
+from . import Probe, measurement
+from .differences import first_difference, swap
+from .model_call import FEW_EXAMPLES, Change, ModelCall, baseline, unchanged
+from .rounding import differ
+from .routing import routes
+from .trace import RECURRENT, Op, Trace
+
+NOISE = ("randn", "normal", "randint")  # draws that a model makes on purpose, such as a VAE's
+NONLINEAR = RECURRENT | {"relu", "gelu", "silu", "tanh", "softmax"}  # whatever their arguments: no need to measure
+FAR_OUT = 3  # standard deviations: inputs this large leave the straight part of any activation
+STRAIGHT = 1e-4  # a bend below this share of the output's change is rounding
+
+
+@measurement
+def dropout_in_eval(probe: Probe) -> Op | None:
+    """The first operation whose output dropout makes random in eval mode."""
+    call, base = baseline(probe)
+    if not any(_drops(op) and op.kwargs.get("training", True) for op in base.used):
+        return None
+    one_draw = partial(call.run, unchanged, seed=0)
+    another_draw = partial(call.run, unchanged, seed=1)
+    with probe.inference():
+        first = first_difference(one_draw, another_draw, unchanged)
+    if first and any(op.name.startswith(NOISE) for op in first.ancestors()):
+        return None
+    return first
+
+
+def _drops(op: Op) -> bool:
+    """Whether this is dropout in any spelling."""
+    if op.name in ("rand", "rand_like"):
+        return any(child.name in ("gt", "lt", "ge", "le") for child in op.children)
+    if op.name == "scaled_dot_product_attention":
+        return bool(op.argument(4, "dropout_p"))
+    return "dropout" in op.name or op.name.startswith("bernoulli") or bool(op.kwargs.get("dropout_p"))
+
+
+@dataclass
+class Mixing:
+    """Changing one example changes the outputs of others."""
+
+    first: Op | None  # where the others first feel it, if that can be seen
+
+
+@measurement
+def mixing(probe: Probe) -> Mixing | None:
+    """Replace the middle example with the last one, in eval mode, and watch the rest."""
+    call, base = baseline(probe)
+    _require_separate_examples(call, base)
+    count = call.count
+    replaced = (count - 1) // 2
+    others = [index for index in range(count) if index != replaced]
+    # Lengths and other single numbers stay, since a model may need them in order.
+    content = [given for given in call.inputs if given.ndim > 1] or call.inputs
+
+    def replace_one(tensor: Tensor) -> Tensor:
+        if not any(tensor is given for given in content):
+            return tensor
+        return torch.cat([tensor[:replaced], tensor[-1:], tensor[replaced + 1 :]])
+
+    def of_the_others(output: Tensor) -> Tensor | None:
+        return output[others] if output.shape[:1] == (count,) else None
+
+    before = call.outputs(base)
+    with probe.inference():
+        after = call.outputs(call.run(replace_one))
+        if not any(differ(old[others], new[others]) for old, new in zip(before, after)):
+            return None
+        repeated = call.outputs(call.run())
+        if any(differ(old, new) for old, new in zip(before, repeated)):
+            raise Skip("the model carries state from one batch to the next")
+        if routes(base):
+            raise Skip("examples compete for experts")
+        keeps_two_axes = before[0].ndim > 2 and any(given.shape[:2] == before[0].shape[:2] for given in content)
+        if keeps_two_axes and not probe.stacked:
+            raise Skip("axis 0 of these batches may be time")
+        first = first_difference(partial(call.run, unchanged), partial(call.run, replace_one), of_the_others)
+    return Mixing(first)
+
+
+def _require_separate_examples(call: ModelCall, base: Trace) -> None:
+    """Skip where the rows of a batch are meant to affect each other."""
+    count = call.count
+    given = list(fields(call.arguments).values())
+    indices = [tensor for tensor in given if tensor.ndim and not tensor.is_floating_point()]
+    # Indices belong to the examples, to all of them alike, or to the positions. Any others link rows, as edges do.
+    links_rows = any(len(tensor) not in (count, 1, tensor.shape[-1]) for tensor in indices)
+    if count < 2 or links_rows:
+        raise Skip("the batch is not a stack of several examples")
+    needs_every_row = count > FEW_EXAMPLES
+    tensors = [*given, *call.probe.model.buffers()]
+    if needs_every_row and any(tensor.is_sparse or tensor.shape == (count, count) for tensor in tensors):
+        raise Skip("the examples are nodes of one graph")
+    if any(op.name == "batch_norm" and op.kwargs.get("training") for op in base.ops):
+        raise Skip("a norm uses batch statistics in eval mode too")
+
+
+@dataclass
+class IgnoredInput:
+    where: str
+    start: int  # the position on axis 1 from which it has no effect; 0 if none of it has
+
+
+@measurement
+def ignored_inputs(probe: Probe) -> list[IgnoredInput]:
+    """Give each example the input of its neighbour, first in the later half alone and then whole."""
+    call, base = baseline(probe)
+    args, kwargs = call.arguments
+    names = {id(tensor): name for name, tensor in (fields(args, "") | fields(kwargs, "")).items()}
+    found = []
+    for given in call.inputs:
+        if given.ndim < 2 and not given.is_floating_point():  # lengths and ids often come along unused
+            continue
+        neighbours = given.roll(1, 0)
+        if neighbours.equal(given):
+            continue
+        half = given.shape[1] // 2 if given.ndim > 1 else 0
+        late = torch.cat([given[:, :half], neighbours[:, half:]], 1) if half else neighbours
+        late_differs = not late.equal(given)
+        if late_differs and _has_effect(probe, swap(given, late)):
+            continue
+        where = f"argument {names[id(given)].strip('[]')} of {base.describe(call.module)}"
+        if not _has_effect(probe, swap(given, neighbours)):
+            found.append(IgnoredInput(where, start=0))
+        elif late_differs and half > 1 and len(call.inputs) == 1:  # a second input may be a mask or the lengths
+            found.append(IgnoredInput(where, start=half))
+    return found
+
+
+def _has_effect(probe: Probe, change: Change) -> bool:
+    """Whether this change of the inputs changes any output. Fresh norms can hide it in eval mode, so try both."""
+    call, base = baseline(probe)
+    for training in (False, True):
+        with probe.inference(training):
+            before = call.run() if training else base
+            after = call.run(change)
+        for old, new in zip(fields(before.result).values(), fields(after.result).values()):
+            if not old.equal(new):
+                return True
+    return False
+
+
+@measurement
+def linear_stack(probe: Probe) -> list[Op]:
+    """The layers from the input to the head, if there are several and together they compute one linear function."""
+    call, base = baseline(probe)
+    if len(call.inputs) != 1 or len(base.heads) != 1 or not call.inputs[0].is_floating_point():
+        return []
+    given = call.inputs[0]
+    head = base.heads[0]
+    earlier = head.ancestors()[1:]
+    hidden = [op for op in earlier if op.layer and any(weight.requires_grad for weight in op.weights)]
+    if not hidden or any(op.name in NONLINEAR for op in [head, *earlier]):
+        return []
+    full_rank = min(given[0].numel(), head.shape[head.axis])
+    if min(math.prod(op.shape[1:]) for op in hidden) < full_rank:  # a bottleneck is linear on purpose
+        return []
+
+    def output_at(point: Tensor) -> Tensor:
+        return call.run(swap(given, point)).heads[0].out.float()
+
+    one_end = FAR_OUT * torch.randn_like(given)
+    other_end = FAR_OUT * torch.randn_like(given)
+    with probe.inference():
+        at_one_end = output_at(one_end)
+        at_other_end = output_at(other_end)
+        halfway = output_at((one_end + other_end) / 2)
+    bend = (at_one_end + at_other_end - 2 * halfway).norm()
+    change = (at_one_end - at_other_end).norm()
+    return [*reversed(hidden), head] if bend < STRAIGHT * change else []

@@ -1,0 +1,141 @@
+"""Which weights the gradient reaches, and why it does not reach the rest."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from . import Probe, measurement
+from .rounding import finest_precision
+from .routing import routes
+from .trace import Op
+
+# Experts and dropped layers take turns, so one batch does not show that a weight is never reached.
+FURTHER_BATCHES = 12
+FURTHER_COSTLY_BATCHES = 3
+WAKING_STD = 0.05  # the noise that stands in for training in a weight that starts at zero
+
+
+def weights_of(ops: Iterable[Op]) -> set[Tensor]:
+    return {weight for op in ops for weight in op.weights}
+
+
+@dataclass
+class Strays:
+    """Tensors that get a gradient, though neither the model nor the optimizer holds them."""
+
+    tensors: set[Tensor]
+    users: list[Op]  # the operations that use them, in order
+    rebuilt: bool  # a second run uses other tensors in their place
+
+
+@measurement
+def stray_weights(probe: Probe) -> Strays | None:
+    tensors = set(probe.leaves) - set(probe.model.parameters()) - set(probe.optimized)
+    if not tensors:
+        return None
+    # `torch.randn(..., requires_grad=True) * 0.1` leaves the model with a result, and its leaf is out of sight.
+    indirect = [op for op in probe.trace.used if any(weight.grad_fn is not None for weight in op.weights)]
+    direct = [op for op in probe.trace.used if tensors.intersection(op.weights)]
+    if not direct and not indirect:
+        return None
+    rebuilt = not indirect and tensors.isdisjoint(weights_of(probe.run(probe.batch).used))
+    return Strays(tensors, direct or indirect, rebuilt)
+
+
+@dataclass
+class Unreached:
+    """The trainable parameters that get no gradient on any batch that was tried, by cause."""
+
+    cut: set[Tensor]  # they affect the loss, but the graph is cut after them
+    dropped: set[Tensor]  # they run, but their output does not lead to the loss
+    idle: set[Tensor]  # they never run, and the model does not seem to choose its path
+
+
+@measurement
+def unreached_parameters(probe: Probe) -> Unreached:
+    used = weights_of(probe.trace.used)
+    missing = {p for p in probe.model.parameters() if p.requires_grad and p not in probe.gradients}
+    if probe.optimized:
+        missing &= set(probe.optimized)  # the rest are frozen in effect, as a teacher is
+    missing -= probe.trained - used  # a loaded model may bring parts that this task has no use for
+
+    path_varies = routes(probe.trace)
+    batches = FURTHER_COSTLY_BATCHES if probe.costly else FURTHER_BATCHES
+    for run in probe.other_runs(batches if missing else 0):
+        reached = set(probe.gradient_norms(run)) if run.result.requires_grad else set()
+        if reached != set(probe.gradients):
+            path_varies = True
+        missing -= reached
+        if not missing:
+            break
+
+    ran = weights_of(probe.trace.ops)
+    idle = set() if path_varies else missing - ran
+    return Unreached(cut=missing & used, dropped=(missing & ran) - used, idle=idle)
+
+
+def feed_the_head(probe: Probe, weights: set[Tensor]) -> bool:
+    """Whether these weights lie on the way to the last layer that learns, and not on a branch that makes a target."""
+    learning = [op for op in probe.trace.layers if any(weight in probe.gradients for weight in op.weights)]
+    if not learning:
+        return True
+    return not weights.isdisjoint(weights_of(learning[-1].ancestors()))
+
+
+def are_copies(copies: Iterable[Tensor], originals: Iterable[Tensor]) -> bool:
+    """Whether each equals one of the originals, as in a momentum encoder or a target network."""
+    candidates = [original for original in originals if not nn.parameter.is_lazy(original)]
+    for copy in copies:
+        if nn.parameter.is_lazy(copy):
+            return False
+        alike = [other for other in candidates if other.shape == copy.shape and other.device == copy.device]
+        if not any(copy.equal(other) for other in alike):
+            return False
+    return True
+
+
+@measurement
+def starved_weights(probe: Probe) -> list[str]:
+    """The matrices whose gradient is exactly zero: at the start, in short training runs, and on other batches."""
+    names = [name for name, p in probe.parameters.items() if p.ndim > 1 and probe.gradients.get(p) == 0]
+    if not names or routes(probe.trace):
+        return []
+    names = [name for name in names if name in probe.trial.starved]
+    names = [name for name in names if probe.parameters[name] not in fed_in_time(probe)]
+    return [name for name in names if name in probe.adam_trial.starved]
+
+
+@measurement
+def fed_in_time(probe: Probe) -> set[Tensor]:
+    """The weights that get a gradient once the layers that start at zero have moved, on further batches.
+
+    A zero layer holds back the gradient of all before it until it has taken a step itself. Several in a row, as in
+    adaLN-zero, need a step each, which may be more than a short run takes.
+    """
+    asleep = {p for p in probe.parameters.values() if not p.any()}
+    woken: set[Tensor] = set()
+    fed = {p for p, norm in probe.gradients.items() if norm}
+
+    def wake() -> bool:
+        waking = (asleep & fed) - woken
+        woken.update(waking)
+        for weight in probe.parameters.values():  # in a fixed order, so that each gets the same noise every time
+            if weight in waking:
+                weight.data.normal_(std=WAKING_STD)
+        torch.clear_autocast_cache()
+        return bool(waking)
+
+    try:
+        wake()
+        with finest_precision(probe):  # small gradients underflow in float16
+            for count, run in enumerate(probe.other_runs(FURTHER_BATCHES), start=1):
+                fed |= {p for p, norm in probe.gradient_norms(run).items() if norm}
+                if not wake() and count >= FURTHER_COSTLY_BATCHES:
+                    break
+    finally:
+        for weight in woken:
+            weight.data.zero_()
+        torch.clear_autocast_cache()
+    return fed

@@ -1,0 +1,73 @@
+"""Reads the losses of the short training runs: whether they blow up, and how far they could fall."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from . import Probe, measurement
+from .experience import beats_chance, chance_loss
+
+SMALLEST_SCALE = 1e-2  # a loss near zero can grow tenfold and still be small
+# A trained model has diverged once it has lost what it knew: it is behind chance, and well above where it began.
+BEHIND_CHANCE = 1.2
+ABOVE_ITS_START = 2
+# Enough for Adam to move a free score by several units, which brings a softmax or a sigmoid close to its target.
+FREE_STEPS = 60
+FREE_RATE = 0.1
+
+
+@dataclass
+class Divergence:
+    first: float
+    worst: float
+    steps: int
+
+
+@measurement
+def divergence(probe: Probe, growth: float) -> Divergence | None:
+    """How the loss blows up on the first real batches at the peak learning rate, if it does."""
+    # A costly model rehearses only if the run on a few examples, which other checks need anyway, gives cause.
+    if probe.costly and not _blows_up(probe, probe.trial.losses, growth):
+        return None
+    losses = probe.rehearsal.losses
+    if not _blows_up(probe, losses, growth):
+        return None
+    # Some batches are just hard, so compare with the same ones before any step.
+    untrained = [abs(float(run.result.detach())) for run in probe.other_runs(len(losses))]
+    if not math.isfinite(sum(untrained)) or not _blows_up(probe, losses, growth, max(untrained, default=0.0)):
+        return None
+    not_finite = [loss for loss in losses if not math.isfinite(loss)]
+    worst = not_finite[0] if not_finite else max(losses)
+    return Divergence(losses[0], worst, len(losses))
+
+
+def _blows_up(probe: Probe, losses: list[float], growth: float, hardest_batch: float = 0.0) -> bool:
+    chance = chance_loss(probe)
+    start = max(abs(losses[0]), hardest_batch)
+    if probe.trained and beats_chance(probe):
+        limit = max(BEHIND_CHANCE * chance, ABOVE_ITS_START * start)
+    else:
+        limit = growth * max(chance, abs(probe.loss), start, SMALLEST_SCALE)
+    return not all(loss < limit for loss in losses)  # NaN is not below any limit
+
+
+@measurement
+def least_loss(probe: Probe) -> float:
+    """The loss of the overfitted examples if the heads were free to give anything. Soft targets keep it above zero."""
+    trace = probe.run(probe.handful)
+    outputs = [head.out for head in trace.heads]
+    if not outputs:
+        return 0.0
+    free = [output.detach().float().clone().requires_grad_() for output in outputs]
+    optimizer = torch.optim.Adam(free, lr=FREE_RATE)
+    least = math.inf
+    for _ in range(FREE_STEPS):
+        loss = trace.replay(zip(outputs, free))(trace.result)
+        least = min(least, float(loss.detach()))
+        if not loss.requires_grad:
+            break
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    return least

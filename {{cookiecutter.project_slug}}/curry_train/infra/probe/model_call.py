@@ -1,0 +1,100 @@
+"""The step's call of the model, lifted out so that it can be repeated on other inputs."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..core.batches import fields, size, take, transform
+from ..core.seeding import seed_all
+from ..findings import Skip
+from . import Probe, measurement
+from .differences import Watch
+from .rounding import finest_precision, widened
+from .trace import Op, Trace
+
+# Few, to be quick; and odd, so that no other axis is likely to have the same length.
+FEW_EXAMPLES = 7
+FEW_COSTLY_EXAMPLES = 3
+
+Change = Callable[[Tensor], Tensor]
+
+
+def unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@dataclass
+class ModelCall:
+    """Run it inside `probe.inference()`."""
+
+    probe: Probe
+    module: nn.Module
+    arguments: Any  # (args, kwargs)
+
+    @property
+    def count(self) -> int:
+        """The number of examples."""
+        return size(self.arguments)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The arguments that have a row for each example."""
+        return self._per_example(list(fields(self.arguments).values()))
+
+    def run(self, change: Change = unchanged, watch: Watch | None = None, seed: int = 0) -> Trace:
+        """Trace the call, with `change` applied to each tensor among its arguments."""
+        arguments = transform(lambda tensor: change(tensor).clone(), self.arguments)
+        args, kwargs = arguments
+        seed_all(seed)
+        with finest_precision(self.probe):
+            trace = Trace(self.probe.model, arguments, watch, samples=False)
+            trace.record(lambda: self.module(*args, **kwargs))
+        if trace.failure:
+            raise Skip("the model cannot run on changed inputs in eval mode")
+        return trace
+
+    def outputs(self, trace: Trace) -> list[Tensor]:
+        """What the model gives for each example: what it returns, or else what its last layers compute."""
+        returned = list(fields(trace.result).values())
+        computed = [head.out for head in trace.heads]
+        for candidates in (returned, computed):
+            outputs = []
+            for tensor in self._per_example(candidates):
+                maker = trace.maker(tensor)
+                if tensor.is_floating_point() and maker and not self._compares_examples(maker):
+                    outputs.append(tensor)
+            if outputs:
+                return outputs
+        raise Skip("the model gives no output for each example")
+
+    def _per_example(self, tensors: list[Tensor]) -> list[Tensor]:
+        count = self.count
+        return [tensor for tensor in tensors if tensor.shape[:1] == (count,) and not tensor.is_sparse]
+
+    def _compares_examples(self, op: Op) -> bool:
+        """Whether this is a table of similarities between the examples, as a contrastive model returns."""
+        if op.shape != (self.count, self.count):
+            return False
+        since_the_last_layer = op.ancestors(lambda earlier: not earlier.layer)
+        return any(step.name in ("matmul", "mm", "einsum") and not step.layer for step in since_the_last_layer)
+
+
+@measurement
+def baseline(probe: Probe) -> tuple[ModelCall, Trace]:
+    """The step's first call of the model, on a few examples if it allows that, and its trace in eval mode."""
+    for module, args, kwargs in probe.trace.calls:
+        if size((args, kwargs)) and next(module.parameters(), None) is not None:
+            break
+    else:
+        raise Skip("the step calls no module of the model")
+    arguments = transform(lambda tensor: widened(probe, tensor.detach()), (args, kwargs))
+    few = take(arguments, FEW_COSTLY_EXAMPLES if probe.costly else FEW_EXAMPLES)
+    with probe.inference():
+        with suppress(Skip):
+            call = ModelCall(probe, module, few)
+            return call, call.run()
+        call = ModelCall(probe, module, arguments)
+        return call, call.run()

@@ -1,0 +1,81 @@
+"""Keeps rounding out of the experiments that look for small differences."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from ..core.batches import device_of
+from . import Probe, measurement
+from .trace import Trace
+
+HALF = (torch.float16, torch.bfloat16)
+
+# The share of the largest value that rounding may account for, after many layers.
+FULL_TOLERANCE = 1e-5  # about a hundred of float32's steps
+HALF_TOLERANCE = 0.02  # about three of bfloat16's
+
+
+def differ(a: Tensor, b: Tensor) -> bool:
+    """Whether two results of one shape differ by more than rounding."""
+    if a.shape != b.shape or not a.numel():
+        return False
+    tolerance = HALF_TOLERANCE if a.dtype in HALF else FULL_TOLERANCE
+    a = a.float().nan_to_num(0, 0, 0)  # masks leave infinities in attention scores
+    b = b.float().nan_to_num(0, 0, 0)
+    return bool((a - b).abs().max() > tolerance * a.abs().max())
+
+
+@measurement
+def half_weights(probe: Probe) -> torch.dtype | None:
+    """The half-precision type that some of the model's weights are stored in, if any are."""
+    return next((weight.dtype for weight in probe.model.parameters() if weight.dtype in HALF), None)
+
+
+def widened(probe: Probe, tensor: Tensor) -> Tensor:
+    """An input in the type that the weights need once autocast is off."""
+    if tensor.dtype in HALF and not half_weights(probe):
+        return tensor.float()
+    return tensor
+
+
+@contextmanager
+def finest_precision(probe: Probe) -> Iterator[None]:
+    """Compute as precisely as the weights allow, even in a step that turns autocast on."""
+    device = device_of(probe.model).type
+    if not torch.amp.is_autocast_available(device):
+        yield
+        return
+    if half_weights(probe):
+        # There is nothing finer to be had, and the model may need autocast to match its inputs to its weights.
+        with torch.autocast(device, half_weights(probe)):
+            yield
+        return
+
+    def turn_autocast_off(module: nn.Module, args: Any) -> None:
+        torch.set_autocast_enabled(device, False)  # until the step leaves its own `with autocast` block
+
+    with torch.autocast(device, enabled=False), register_module_forward_pre_hook(turn_autocast_off):
+        yield
+
+
+def autocasts(probe: Probe) -> bool:
+    """Whether the step computes in half precision from weights that are more precise."""
+    outputs = [op.out for op in probe.trace.tail if isinstance(op.out, Tensor)]
+    return any(output.dtype in HALF for output in outputs) and not half_weights(probe)
+
+
+@measurement
+def unrounded_trace(probe: Probe) -> Trace:
+    """The first step, forward and backward, with autocast off. Small values round to zero under it."""
+    if not autocasts(probe):
+        return probe.trace
+    with finest_precision(probe):
+        trace = probe.run(probe.batch, samples=True)
+    if trace.failure:
+        return probe.trace
+    probe.gradient_norms(trace)
+    return trace
