@@ -111,8 +111,9 @@ def _dead_in(probe: Probe, trace: Trace, share: float) -> list[DeadLayer]:
             continue
         off = _share((op.sample < 0) & (op.gradient == 0))
         dead = dead_share(op)
-        # Before a layer that starts at zero no unit has a gradient, so the lack of one says nothing.
-        if off > NEARLY_ALL_OFF or (dead > share and op.gradient.any()):
+        # Before a layer that starts at zero no unit has a gradient, so there the signs alone must show it.
+        is_telling = op.gradient.any() or _share(op.sample <= 0) > NEARLY_ALL_OFF
+        if off > NEARLY_ALL_OFF or (dead > share and is_telling):
             found.append(DeadLayer(op, units, dead, off))
     return found
 

@@ -33,6 +33,8 @@ class Strays:
 @measurement
 def stray_weights(probe: Probe) -> Strays | None:
     tensors = set(probe.leaves) - set(probe.model.parameters()) - set(probe.optimized)
+    # What the step itself marks, such as the zero that a sum of losses starts from, is no weight.
+    tensors -= {op.args[0] for op in probe.trace.ops if op.name == "requires_grad" and op.args}
     if not tensors:
         return None
     # `torch.randn(..., requires_grad=True) * 0.1` leaves the model with a result, and its leaf is out of sight.

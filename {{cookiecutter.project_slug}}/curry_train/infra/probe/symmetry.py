@@ -42,7 +42,10 @@ def _unit_axes(probe: Probe) -> dict[Tensor, int]:
     axes = {}
     for op in layers:
         if op.body and op.name not in LOOKUPS:
-            axes.update(dict.fromkeys(op.weights, ROWS))
+            matrices = [weight for weight in op.weights if weight.ndim > 1]
+            # Beside a full matrix, one value for each unit is a gain, and gains start equal.
+            full = [weight for weight in matrices if weight.numel() > len(weight)]
+            axes.update(dict.fromkeys(full or matrices, ROWS))
     for op in layers:
         table = op.argument(1, "weight") if op.name in LOOKUPS else None
         # A table of offsets may start at zero.
