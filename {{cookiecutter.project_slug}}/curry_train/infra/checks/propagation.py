@@ -5,7 +5,9 @@ import math
 from ..core.errors import some
 from ..findings import Finding, Findings, check, error, warning
 from ..probe import Probe
-from ..probe.activations import (
+from ..probe.experience import is_untrained
+from ..probe.gradient_flow import starved_weights
+from ..probe.layer_health import (
     attention_peaks,
     dead_layers,
     faint_layers,
@@ -15,8 +17,6 @@ from ..probe.activations import (
     sensitivities,
     target_size,
 )
-from ..probe.experience import is_untrained
-from ..probe.gradient_flow import starved_weights
 from ..probe.symmetry import twin_units
 from .causes import BAD_VALUES, BLOCKED_SIGNAL
 

@@ -58,7 +58,7 @@ class Unreached:
 @measurement
 def unreached_parameters(probe: Probe) -> Unreached:
     used = weights_of(probe.trace.used)
-    missing = {p for p in probe.model.parameters() if p.requires_grad and p not in probe.gradients}
+    missing: set[Tensor] = {p for p in probe.model.parameters() if p.requires_grad and p not in probe.gradients}
     if probe.optimized:
         missing &= set(probe.optimized)  # the rest are frozen in effect, as a teacher is
     missing -= probe.trained - used  # a loaded model may bring parts that this task has no use for

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from . import Probe, measurement
-from .activations import fresh_layers
 from .gradient_flow import fed_in_time
+from .layer_health import fresh_layers
 from .trace import LOOKUPS
 from .trial import has_twin_units
 
