@@ -21,3 +21,23 @@ BAD_GRADIENTS = (
     "not_in_optimizer",
     "optimizer_settings",
 )
+
+# The loss gets the wrong kind of scores or targets, so its first value says nothing about how the model starts.
+ODD_INITIAL_LOSS = (
+    "data_not_finite",
+    "loss_broadcast",
+    "loss_over_one_class",
+    "softmax_before_loss",
+    "sigmoid_before_loss",
+    "not_log_probabilities",
+    "target_outside_domain",
+    "output_range",
+    "loss_sign",
+    "loss_degenerate",
+    "labels_not_shifted",
+    "input_scale",
+    "constant_target",
+    "data_changes",
+    "degenerate_norm",
+    "dropout_rate",
+)

@@ -3,179 +3,235 @@
 import math
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
 from ..findings import Finding, Findings, Skip, check, error, warning
 from ..probe import Probe
-from ..probe.summary import rms
-from ..probe.terms import Term, find_terms
-from ..probe.weights import looks_random, matrices
+from ..probe.baselines import Levels, fair_levels, first_levels, loss_without_knowledge, sizes_of
+from ..probe.experience import is_untrained, trained_weights
+from ..probe.targets import target_spread
+from ..probe.terms import Term
+from .causes import ODD_INITIAL_LOSS
 
-CAUSES = (
-    *("data_not_finite", "loss_broadcast", "loss_over_one_class", "softmax_before_loss", "sigmoid_before_loss"),
-    *("not_log_probabilities", "target_outside_domain", "output_range", "loss_sign", "loss_degenerate"),
-    *("labels_not_shifted", "input_scale", "constant_target", "data_changes", "degenerate_norm", "dropout_rate"),
-)
-
-
-@dataclass
-class Losses:
-    measured: float
-    blank: float  # of zero scores
-    biased: float  # of the model's own mean scores
-    built_in: float  # with every head's output at zero: what skip paths, margins and squashing leave
-    targets: int
-
-    def __add__(self, other: "Losses") -> "Losses":
-        return Losses(*(a + b for a, b in zip(vars(self).values(), vars(other).values())))
-
-
-def _measure(term: Term) -> Losses:
-    blank = built_in = term.blank_loss
-    if term.heads and term.path != term.heads:
-        with torch.no_grad():
-            silent = term.trace.replay((head.out, torch.zeros_like(head.out)) for head in term.heads)
-            built_in = term.loss(silent(term.scores))
-    built_in = built_in if math.isfinite(built_in) else blank
-    return Losses(term.own_loss, blank, term.loss(term.average), built_in, term.target.numel())
+SAME_LEVEL = 0.01  # relative; close enough to call the expected value ln C
+HOLDS_PRIOR = 0.85  # a constant that beats blank scores by this factor is no accident of a random head
+ADDS_LOSS = 1.1  # a margin or a skip path that raises the loss by this factor sets the level
+GIVEN_AWAY = 1e-4  # of the expected loss, which is zero but for rounding
+NEGLIGIBLE = 0.1  # of ln C; with a rare class the expected loss is so small that ratios overstate any gap
+FEWEST_TARGETS = 16  # fewer can be guessed by luck
+TEMPERATURE_SLACK = 3  # a temperature sharpens similarities on purpose
+TRAINED_SLACK = 5  # trained features can be large, and a new head on them soon adapts
+HEAVY_TAIL = 3  # standard deviations to the targets that make up the variance; a normal has 1.7
+WITHIN_TAIL = 0.5  # scores below this share of those targets are not too large for them
+RAREST_PRIOR = 1e-3  # detectors start at a probability of 0.01, whatever the true share of positives
+EXPLOSION = 30  # growth from the first layer to the last hidden one that no head can be blamed for
+MOSTLY = 0.8  # of the excess loss, for the bias to be its cause
+VISIBLE_BIAS = 0.3  # of the scores' size; with a smaller bias, a constant offset comes from the features
 
 
-def _judged(term: Term) -> bool:
-    """Distilled values and comparisons of two embeddings have no uninformed level."""
-    return term.kind == "classes" or (term.supervised and (term.direct or not term.heads or term.kind == "binary"))
+@dataclass(frozen=True)
+class Bands:
+    """Limits on the measured loss over the expected one."""
+
+    low: float
+    warn_above: float
+    error_above: float
 
 
-@check(explained_by=CAUSES)
+@dataclass(frozen=True)
+class Comparison:
+    """A term's loss, and the level that it should start at."""
+
+    term: Term
+    levels: Levels
+    expected: float
+    basis: str
+
+    @property
+    def measured(self) -> float:
+        return self.levels.measured
+
+    @property
+    def ratio(self) -> float:
+        if self.expected > 0:
+            return self.measured / self.expected
+        return math.inf if self.measured else 0.0
+
+    @property
+    def where(self) -> str:
+        return self.term.heads[0].where if self.term.heads else self.term.op.where
+
+    def __str__(self) -> str:
+        expected = f"the expected {self.expected:.4g} ({self.basis})"
+        return f"the initial loss is {self.measured:.4g}, {self.ratio:.4g} times {expected}"
+
+
+@check(explained_by=ODD_INITIAL_LOSS)
 def init_loss(probe: Probe, low: float = 0.7, warn_above: float = 1.5, error_above: float = 2.0) -> Findings:
     """The initial loss is far from an uninformed model's: ln C, ln 2, ln N, mean(y²), or H(p) with a prior bias."""
     if probe.resumed:
         raise Skip("the model is part-way through training")
-    terms = [(index, term) for index, term in enumerate(probe.terms) if _judged(term)]
+    terms = [term for term in probe.terms if _has_uninformed_level(term)]
     if not math.isfinite(probe.loss) or not terms:
         raise Skip("the loss compares no head with a target, so it has no uninformed level")
-    for index, term in terms:
-        losses, runs = _measure(term), 1
-        finding = _judge(probe, term, losses, runs, (low, warn_above, error_above))
-        if finding and losses.targets < 64:  # a few targets can be unlucky
-            for run in probe.other_runs(min(64 // losses.targets, len(probe.train.batches) - 1, 16)):
-                if len(again := find_terms(run)) == len(probe.terms):
-                    losses, runs = losses + _measure(again[index]), runs + 1
-            finding = _judge(probe, term, losses, runs, (low, warn_above, error_above))
+    bands = Bands(low, warn_above, error_above)
+    for term in terms:
+        comparison = _compare(probe, term, first_levels(probe, term))
+        if comparison and _is_suspect(probe, comparison, bands):
+            comparison = _compare(probe, term, fair_levels(probe, term))  # one batch can be unlucky
+        if comparison is None:
+            continue
+        probe.measurements.setdefault("init_loss", _figures(probe, comparison))
+        finding = _judge(probe, comparison, bands)
         if finding:
             yield finding
             return
 
 
-def _judge(probe: Probe, term: Term, losses: Losses, runs: int, bands: tuple[float, float, float]) -> Finding | None:
-    low, warn_above, error_above = bands
-    measured, blank, biased, built_in = (value / runs for value in list(vars(losses).values())[:4])
-    if not term.reduced and (blank <= 0 or measured < 0 or not math.isfinite(blank)):
-        return None  # a density or a reward: its zero means nothing
-    if probe.num_classes and term.kind == "classes":
-        blank = built_in = blank * math.log(probe.num_classes) / math.log(max(term.classes, 2))
-    expected, basis = blank, "a constant prediction"
-    if term.kind != "values" and math.isclose(blank, math.log(probe.num_classes or term.classes), rel_tol=0.01):
-        basis = f"ln {probe.num_classes or term.classes}"
-    if 0 < biased < 0.85 * blank:
-        expected, basis = biased, "the prior in the head's bias"
-    elif built_in > 1.1 * blank and measured > blank:
-        expected, basis = built_in, "the head's output at zero"
-    name = "loss" if not term.reduced or math.isclose(term.own_loss, probe.loss, rel_tol=1e-3) else f"{term.name} term"
-    if probe.terms[0] is term or "init_loss" not in probe.measurements:
-        probe.measurements["init_loss"] = {"name": name, "measured": measured, "expected": expected, "basis": basis}
-    ratio = measured / expected if expected > 0 else math.inf if measured else 0.0
-    figures = f"the initial loss is {measured:.4g}, {ratio:.4g} times the expected {expected:.4g} ({basis})"
-    where = term.heads[0].where if term.heads else term.op.where
-    if probe.trained and not any(map(probe.is_fresh, term.heads)):
+def _has_uninformed_level(term: Term) -> bool:
+    """Distilled values, comparisons of two embeddings and a critic's fixed targets have none."""
+    if term.kind == "classes":
+        return True
+    if not term.supervised:
+        return False
+    if term.kind == "binary":
+        return True
+    fixed = term.origin is None and bool(term.target.min() == term.target.max())
+    return not fixed and (term.direct or not term.heads)
+
+
+def _compare(probe: Probe, term: Term, levels: Levels) -> Comparison | None:
+    """Choose the expected level. There is none for a density or a reward, whose zero means nothing."""
+    counts_from_zero = 0 < levels.blank < math.inf and levels.measured >= 0
+    if not term.reduced and not counts_from_zero:
         return None
-    if measured < 0:
-        return error(f"{figures}: scores or targets lie outside the loss's domain", where, _DOMAIN)
-    if ratio < 1e-4:
-        return error(f"{figures}: the answer is given away, or there is nothing to predict", where, _LEAK)
-    if ratio < low:
-        explained = probe.trained or not term.direct or (term.kind == "values" and built_in < low * blank)
-        message = f"{figures}: the untrained model already knows the targets, so the labels may leak into its input"
-        return None if explained or losses.targets < 16 else warning(message, where, _LEAK)
-    slack = 3 if term.heads and not term.direct else 1  # a temperature sharpens similarities on purpose
-    if ratio <= warn_above * slack or (term.kind != "values" and measured - expected < 0.1 * blank):
+    classes = term.classes
+    blank = levels.blank
+    silenced = levels.silenced
+    if probe.num_classes and term.kind == "classes":  # the user's count holds, however wide the head is
+        classes = probe.num_classes
+        blank *= math.log(classes) / math.log(max(term.classes, 2))
+        silenced = blank
+    if 0 < levels.constant < HOLDS_PRIOR * blank or _starts_at_rare(probe, term, levels):
+        has_bias = sizes_of(probe, term).bias > 0
+        basis = "the prior in the head's bias" if has_bias else "the model's mean prediction"
+        return Comparison(term, levels, levels.constant, basis)
+    if silenced > ADDS_LOSS * blank and levels.measured > blank:
+        return Comparison(term, levels, silenced, "the head's output at zero")
+    if term.kind != "values" and math.isclose(blank, math.log(classes), rel_tol=SAME_LEVEL):
+        return Comparison(term, levels, blank, f"ln {classes}")
+    return Comparison(term, levels, blank, "a constant prediction")
+
+
+def _starts_at_rare(probe: Probe, term: Term, levels: Levels) -> bool:
+    """Whether the bias calls every positive unlikely, as a focal loss wants, and positives are the minority."""
+    if term.kind != "binary" or term.expects == "probabilities" or levels.constant <= ADDS_LOSS * levels.blank:
+        return False
+    sizes = sizes_of(probe, term)
+    spread = target_spread(probe, term)
+    if spread is None or spread.mean >= 0.5 or sizes.bias < MOSTLY * sizes.scores:
+        return False
+    start = term.average.float().sigmoid()
+    return bool(start.min() >= RAREST_PRIOR and start.max() < spread.mean)
+
+
+def _figures(probe: Probe, comparison: Comparison) -> dict[str, str | float]:
+    """What the report shows."""
+    term = comparison.term
+    is_whole_loss = not term.reduced or math.isclose(term.own_loss, probe.loss, rel_tol=SAME_LEVEL)
+    return {
+        "name": "loss" if is_whole_loss else f"{term.name} term",
+        "measured": comparison.measured,
+        "expected": comparison.expected,
+        "basis": comparison.basis,
+    }
+
+
+def _slack(term: Term) -> float:
+    compares_embeddings = term.heads and not term.direct
+    return TEMPERATURE_SLACK if compares_embeddings else 1
+
+
+def _is_suspect(probe: Probe, comparison: Comparison, bands: Bands) -> bool:
+    """Whether the loss lies outside its bands. A trained head may score anything."""
+    term = comparison.term
+    if probe.trained and not any(probe.is_fresh(head) for head in term.heads):
+        return False
+    return comparison.ratio < bands.low or comparison.ratio > bands.warn_above * _slack(term)
+
+
+def _judge(probe: Probe, comparison: Comparison, bands: Bands) -> Finding | None:
+    if not _is_suspect(probe, comparison, bands):
         return None
-    certain = ratio > error_above * slack * (5 if probe.trained else 1)  # trained features can be large
-    cause, help = _why_high(probe, term, measured, biased, expected)
-    return (error if certain else warning)(f"{figures}: {cause}", where, help)
+    if comparison.measured < 0:
+        message = f"{comparison}: scores or targets lie outside the loss's domain"
+        return error(message, comparison.where, "give the loss the kind of scores and targets that it documents")
+    if comparison.ratio < bands.low:
+        return _too_low(probe, comparison)
+    return _too_high(probe, comparison, bands)
 
 
-_LEAK = "keep the target out of the inputs; if the weights are trained, pass pretrained=True"
-_DOMAIN = "give the loss the kind of scores and targets that it documents"
+def _gap_is_negligible(comparison: Comparison) -> bool:
+    gap = abs(comparison.measured - comparison.expected)
+    return comparison.term.kind != "values" and gap < NEGLIGIBLE * comparison.levels.blank
 
 
-def _why_high(probe: Probe, term: Term, measured: float, biased: float, expected: float) -> tuple[str, str]:
+def _too_low(probe: Probe, comparison: Comparison) -> Finding | None:
+    term = comparison.term
+    given_away = comparison.ratio < GIVEN_AWAY
+    if not given_away and not _could_be_a_leak(probe, comparison):
+        return None
+    halfway = (term.own_loss + comparison.expected) / 2
+    if comparison.expected > 0 and loss_without_knowledge(probe, term) > halfway > term.own_loss:
+        return None  # the weights hold the knowledge, so they are trained
+    help = "keep the target out of the inputs"
+    if given_away:
+        return error(f"{comparison}: the answer is given away, or there is nothing to predict", comparison.where, help)
+    message = f"{comparison}: the untrained model already knows the targets, so the labels may leak into its input"
+    return warning(message, comparison.where, help)
+
+
+def _could_be_a_leak(probe: Probe, comparison: Comparison) -> bool:
+    term = comparison.term
+    # Two views of one example are alike from the start, and so are a value and the input that it refines.
+    if probe.trained or not term.direct or term.kind == "values":
+        return False
+    return comparison.levels.targets >= FEWEST_TARGETS and not _gap_is_negligible(comparison)
+
+
+def _too_high(probe: Probe, comparison: Comparison, bands: Bands) -> Finding | None:
+    term = comparison.term
+    if _gap_is_negligible(comparison) or _is_within_a_heavy_tail(probe, term):
+        return None
+    if term.heads and not any(is_untrained(probe, head) for head in term.heads):
+        return None
+    certain_above = bands.error_above * _slack(term)
+    if trained_weights(probe):
+        certain_above *= TRAINED_SLACK
+    cause, help = _why_high(probe, comparison)
+    report = error if comparison.ratio > certain_above else warning
+    return report(f"{comparison}: {cause}", comparison.where, help)
+
+
+def _is_within_a_heavy_tail(probe: Probe, term: Term) -> bool:
+    """Rare large targets make for a low loss, and scores far smaller than those targets can multiply it harmlessly."""
+    spread = target_spread(probe, term) if term.kind == "values" else None
+    if spread is None or spread.tail <= HEAVY_TAIL * spread.std:
+        return False
+    return sizes_of(probe, term).scores < WITHIN_TAIL * spread.tail
+
+
+def _why_high(probe: Probe, comparison: Comparison) -> tuple[str, str]:
+    """The cause and its cure. Each cure undoes something that was measured, so it cannot be in use already."""
+    term = comparison.term
     if probe.num_classes and term.kind == "classes" and term.classes != probe.num_classes:
         return f"the head has {term.classes} outputs for {probe.num_classes} classes", "size the head from the data"
-    sizes = [rms(op.sample) for op in probe.trace.layers if op.sample is not None]
-    size = f"the scores are too large (rms {rms(term.scores.detach()):.3g})"
-    if len(sizes) > 2 and sizes[-2] > 30 * sizes[0]:
-        return f"{size}, as activations explode from rms {sizes[0]:.3g} to {sizes[-2]:.3g}", "use Kaiming, or init=auto"
-    bias = max((rms(w.detach()) for head in term.heads for w in head.weights if w.ndim == 1), default=0.0)
-    if biased - expected > 0.8 * (measured - expected) and bias > 0.3 * rms(term.scores.detach()):
-        return f"{size}, as the head's bias is far from the prior", "start it at the prior; init=auto does"
-    return size, "scale the head's weights down (std 0.02 for a tied embedding), or use init=auto"
-
-
-def _entropy(shares: Tensor) -> float:
-    return float(torch.special.entr(shares).sum())
-
-
-@check(explained_by=[*CAUSES, "init_loss", "padding_in_loss", "sorted_data"])
-def no_prior_bias(probe: Probe, share_of_loss: float = 0.3, spread: float = 300.0) -> Findings:
-    """The labels are rare, or the targets far from zero, and the head's bias does not hold their prior."""
-    for term in probe.terms:
-        if not term.direct or not term.supervised or not probe.is_fresh(term.heads[0]) or not term.origin:
-            continue
-        target = (probe.train.values(term.field) if term.field else term.target.detach().flatten().cpu()).float()
-        target = target[target.isfinite()]
-        where, help = term.heads[0].where, "start the head's bias at the prior; init=auto does"
-        if term.kind == "values" and term.field and len(target) > 1:
-            mean, std, start = float(target.mean()), float(target.std()), float(term.scores.detach().mean())
-            reach = 1.0 if term.heads[0].incoming is None else max(1.0, rms(term.heads[0].incoming))
-            if term.reduced and std > spread * reach * max(1, term.gain):
-                message = f"the targets' scale, mean {mean:.4g} and std {std:.4g}, is too large for the output to reach"
-                yield warning(message, where, "standardize the targets")
-            elif term.reduced and abs(mean - start) > max(std, 10):
-                message = f"the targets have mean {mean:.4g} and std {std:.4g}, but the output starts at {start:.2g}"
-                yield warning(message, where, f"standardize the targets, or {help}")
-        elif term.reduced and all(term.op.kwargs.get(key) is None for key in ("weight", "pos_weight")):
-            if term.labelled and term.field:
-                shares = target[target != term.ignored].unique(return_counts=True)[1]
-                shares = shares / shares.sum()
-            elif term.kind == "binary" and (term.field or len(target) > 500):
-                shares = torch.stack([target.mean(), 1 - target.mean()])
-            else:
-                continue
-            best, blank = _entropy(shares), math.log(term.classes)
-            skewed = 0 < best < share_of_loss * blank and shares.max() > 0.8
-            if skewed and term.loss(term.average) > 0.8 * term.blank_loss:
-                message = f"the labels are imbalanced ({shares.max():.1%} in one class) and the head has no prior bias"
-                yield warning(f"{message}: it starts at {blank:.3g} where a constant scores {best:.3g}", where, help)
-
-
-@check(explained_by=[*CAUSES, "labels_shifted_twice"])
-def pretrained_not_loaded(probe: Probe, chance: float = 0.93) -> Findings:
-    """Weights declared pretrained look freshly initialized, or the whole model scores at chance."""
-    if probe.resumed:
-        return
-    help = "load with strict=True, after any re-initialization; list only the trained submodules in `pretrained`"
-    whole = [t for t in probe.terms if t.direct and t.supervised and t.reduced and not probe.is_fresh(t.heads[0])]
-    ratio = min((t.own_loss / max(t.blank_loss, 1e-12) for t in whole), default=math.nan)
-    if ratio < chance:
-        return
-    for name, module in probe.declared.items():
-        some = matrices(module, name)
-        random = [n for n, p in some.items() if looks_random(p)]
-        if sum(some[n].numel() for n in random) > sum(p.numel() for p in some.values()) / 2:
-            message = f"{len(random)} of {len(some)} pretrained matrices tested look random: not loaded, or overwritten"
-            yield warning(message, random[0], help)
-            return
-    if probe.declared and chance <= ratio < 1.25 and whole[0].kind != "values":
-        message = f"the pretrained model scores at chance ({ratio:.2f} of an uninformed loss): is its head loaded?"
-        yield warning(message, whole[0].heads[0].where, help)
+    sizes = sizes_of(probe, term)
+    too_large = f"the scores are too large (rms {sizes.scores:.3g})"
+    hidden = sizes.layers[:-1]
+    if hidden and hidden[-1] > EXPLOSION * hidden[0]:
+        cause = f"{too_large}, as activations explode from rms {hidden[0]:.3g} to {hidden[-1]:.3g}"
+        return cause, "start the hidden layers with smaller weights, or put norms between them"
+    excess = comparison.measured - comparison.expected
+    excess_of_constant = comparison.levels.constant - comparison.expected
+    if excess_of_constant > MOSTLY * excess and sizes.bias > VISIBLE_BIAS * sizes.scores:
+        return f"{too_large}, as the head's bias is far from the prior", "start that bias at zero, or at the prior"
+    return too_large, "start the head with smaller weights; an embedding that is tied to it needs a std near 0.02"

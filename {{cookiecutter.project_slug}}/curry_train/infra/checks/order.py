@@ -7,16 +7,20 @@ from ..findings import REGISTERED, Check
 # Causes come before their consequences. Within a module, checks run in the order they are written.
 MODULES = [
     # Can this set-up take a step at all?
-    "step",
+    "runnable",
+    "finite",
     "parameters",
     # Will it learn what it should?
     "initial_loss",
+    "starting_weights",
     "scores",
-    "loss",
+    "ranges",
+    "pairing",
+    "objective",
     "sequence",
-    "loader",
-    "data",
-    "splits",
+    "data_source",
+    "training_data",
+    "validation_data",
     "layer_settings",
     "wiring",
     "propagation",

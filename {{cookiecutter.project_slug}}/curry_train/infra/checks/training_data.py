@@ -1,0 +1,145 @@
+"""The training data: its scale, its order, and how its labels relate to its inputs."""
+
+import torch
+
+from ..core.errors import some
+from ..findings import Finding, Findings, check, error, warning
+from ..probe import Probe
+from ..probe.experience import is_untrained
+from ..probe.input_sizes import InputSize, raw_input_sizes
+from ..probe.label_signal import Table, columns_in_target_order, explained_by_target, table_of, tell_all_classes_apart
+from ..probe.targets import LabelOrder, label_order, only_computed_label, only_stored_target
+
+UNUSABLE_DATA = ("constant_target", "data_not_finite", "sampler_repeats", "data_changes")
+
+ONE_COLUMN_SLACK = 10  # a single column may be this much larger than the limit on all of them
+SORTED_BEYOND_CHANCE = 10  # changes of label that shuffling would give; with fewer, any order can be luck
+CLUMPED_BEYOND_CHANCE = 50  # the same for clumps, which are weaker evidence
+POORLY_MIXED = 0.6  # of the mixing of shuffled data
+EXACT = 0.9999  # of a column's variance, which is all of it but for rounding
+RELATED = 0.9  # columns that explain this much beside the suspects make a smooth series, which is no leak
+INPUT_AND_LABEL = 2  # fields; with more, the signal may lie in ids or weights, which a table leaves out
+FEWEST_TO_COMPARE = 200  # examples, to say that a split has no signal where the other one has
+FEWEST_ALONE = 300  # to say so with nothing to compare it with
+
+
+@check(explained_by=["data_not_finite"])
+def input_scale(probe: Probe, largest: float = 20.0, smallest: float = 0.02) -> Findings:
+    """The inputs are huge or hardly vary, and no norm makes up for it."""
+    if probe.resumed:
+        return
+    help = "standardize the inputs once, with the training split's mean and std"
+    for size in raw_input_sizes(probe):
+        where = some(sorted(size.layer.sources))
+        values = f"values run from {size.low:.4g} to {size.high:.4g}"
+        if _is_too_large(probe, size, largest):
+            if size.odd_column is not None:
+                where += f", column {size.odd_column}"
+            yield warning(f"the input scale is too large: {values}", where, help)
+            return
+        if 0 < size.high - size.low < smallest and size.output_spread < smallest:
+            yield warning(f"the input scale is tiny: {values}; was it normalized twice?", where, help)
+            return
+
+
+def _is_too_large(probe: Probe, size: InputSize, largest: float) -> bool:
+    if size.rms <= largest and size.largest_column <= ONE_COLUMN_SLACK * largest:
+        return False
+    if size.output_rms > largest:
+        return True
+    return is_untrained(probe, size.layer)  # a trained layer may expect this scale
+
+
+@check(explained_by=["every_label_ignored", "sampler_repeats"])
+def constant_target(probe: Probe) -> Findings:
+    """Every training target has the same value."""
+    for term in probe.terms:
+        value = only_stored_target(probe, term)
+        if value is not None:
+            message = f"the target is the same, {value:g}, in {probe.train}: there is one class only"
+            help = "check how the labels are read and cast"
+            if not probe.train.complete:
+                help += ", and that the data is shuffled"
+            certain = probe.train.complete and len(probe.terms) == 1
+            report = error if certain else warning
+            yield report(message, term.field or "", help)
+            continue
+        label = only_computed_label(probe, term)
+        if label is not None:
+            message = f"every label that {term.name} gets is the same, {label}: there is one class only"
+            yield warning(message, term.op.where, f"check how the step makes them from {term.origin}")
+
+
+@check(explained_by=["constant_target", "sampler_repeats"])
+def sorted_data(probe: Probe) -> Findings:
+    """The training data comes sorted by its label, or nearly so."""
+    for term in probe.terms:
+        order = label_order(probe, term)
+        if order and _is_sorted(order):
+            changes = f"it changes {order.changes} times in {probe.train}"
+            message = f"the data is sorted by its label, not shuffled: {changes}"
+            yield warning(message, term.origin or "", "shuffle all of it: a small buffer or one file is not enough")
+            return
+
+
+def _is_sorted(order: LabelOrder) -> bool:
+    if order.monotone:
+        return order.changes_by_chance > SORTED_BEYOND_CHANCE
+    return order.mixing < POORLY_MIXED and order.changes_by_chance > CLUMPED_BEYOND_CHANCE
+
+
+@check(explained_by=UNUSABLE_DATA)
+def target_leak(probe: Probe, suspicious: float = 0.98) -> Findings:
+    """Input columns hold the target."""
+    for term in probe.terms:
+        table = table_of(probe, probe.train, term)
+        if table is None or len(table.names) < 2:
+            continue
+        finding = _leak(probe, table, suspicious)
+        if finding:
+            yield finding
+
+
+def _leak(probe: Probe, table: Table, suspicious: float) -> Finding | None:
+    help = "drop it, with anything else computed from the target"
+    explained = explained_by_target(probe, table)
+    suspects = torch.where(explained > suspicious)[0].tolist()
+    if not suspects:
+        in_order = columns_in_target_order(probe, table)
+        if not in_order:
+            return None
+        message = "the target leaks into the features: a column puts the examples in exactly its order"
+        return warning(message, some(table.names[column] for column in in_order), help)
+
+    if table.has_classes and not tell_all_classes_apart(table, suspects):
+        return None
+    message = f"the target leaks into the features: it explains {explained.max():.2%} of a column's variance"
+    where = some(table.names[column] for column in suspects)
+    if explained.max() > EXACT:
+        return error(message, where, help)
+    others = explained[explained <= suspicious]
+    stand_out = len(suspects) < len(others) and (table.has_classes or others.max() < RELATED)
+    return warning(message, where, help) if stand_out else None
+
+
+@check(explained_by=UNUSABLE_DATA)
+def labels_unrelated(probe: Probe) -> Findings:
+    """Nothing in the inputs predicts the labels, as when the two were shuffled apart."""
+    if len(probe.terms) != 1 or len(probe.trace.tail[-1].sources) > INPUT_AND_LABEL:
+        return
+    [term] = probe.terms
+    train = table_of(probe, probe.train, term)
+    if train is None or not term.field or len(train.x) < FEWEST_TO_COMPARE or train.has_signal:
+        return
+    val = None if probe.val_data is None else table_of(probe, probe.val, term)
+    if _should_have_signal(train, val):
+        evidence = f"{len(train.x):,} examples show no more signal than shuffled ones"
+        message = f"the labels look unrelated to the inputs: {evidence}"
+        yield warning(message, term.field, "shuffle, sort and filter the inputs and their labels together")
+
+
+def _should_have_signal(train: Table, val: Table | None) -> bool:
+    """Random stand-in data has none, and that is no mistake."""
+    if val is not None and val.has_signal:
+        return train.has_structure or len(val.x) >= FEWEST_TO_COMPARE
+    return train.has_structure and len(train.x) >= FEWEST_ALONE
