@@ -7,7 +7,7 @@ from torch import nn
 
 from ..findings import Finding, Findings, check, error, warning
 from ..probe import Probe
-from ..probe.experience import all_trained, is_untrained, trained_weights
+from ..probe.experience import all_trained, is_untrained
 from ..probe.trace import NORMS, Op
 from ..probe.weights import looks_trained
 
@@ -112,6 +112,8 @@ def _follows_the_head(probe: Probe, op: Op) -> bool:
 @check
 def frozen_head(probe: Probe) -> Findings:
     """The last layer is frozen at random values."""
+    if probe.trained:  # adapters train a loaded model under its frozen head
+        return
     if not any(_trains(op) for op in probe.trace.layers):
         return
     for term in probe.terms:
@@ -121,7 +123,7 @@ def frozen_head(probe: Probe) -> Findings:
         if not head.owned or _trains(head):
             continue
         is_random = any(weight.ndim > 1 and not looks_trained(weight) for weight in head.weights)
-        if is_random and not trained_weights(probe):  # adapters train a loaded model under its frozen head
+        if is_random and is_untrained(probe, head):
             yield warning("the head is frozen at its random start, and gets no gradient", head.where, "unfreeze it")
 
 

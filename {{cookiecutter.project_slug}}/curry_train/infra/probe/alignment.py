@@ -147,11 +147,13 @@ def sight_of_the_future(probe: Probe, alignment: Alignment) -> str:
 
 
 def is_also_encoded(probe: Probe, alignment: Alignment) -> bool:
-    """Whether a second lookup reads the sequence whole, as the encoder of a sequence autoencoder does."""
+    """Whether the ids are looked up both whole and without their end, as by a sequence autoencoder's two halves."""
     whole = probe.trace.fields[alignment.source]
-    if not alignment.term.labelled or alignment.given.equal(whole):
+    lookups = [ids for ids, source in _sequences(probe.trace, tokens=True) if source == alignment.source]
+    if whole.ndim <= alignment.axis:
         return False
-    return any(ids.equal(whole) for ids, source in _sequences(probe.trace, tokens=True) if source == alignment.source)
+    all_but_the_last = whole.narrow(alignment.axis, 0, whole.shape[alignment.axis] - 1)
+    return any(ids.equal(whole) for ids in lookups) and any(ids.equal(all_but_the_last) for ids in lookups)
 
 
 def _first_to_feel(probe: Probe, alignment: Alignment, changed: slice, observed: slice) -> str:

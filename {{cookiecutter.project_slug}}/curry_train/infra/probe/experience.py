@@ -28,9 +28,10 @@ def beats_chance(probe: Probe) -> bool:
 @measurement
 def trained_weights(probe: Probe) -> set[Tensor]:
     """The parameters that are declared to be trained, and those that show it."""
+    trained = probe.trained | plainly_trained(probe.model)
     if _predicts_its_labels(probe):
-        return probe.trained | set(probe.model.parameters())
-    return probe.trained | plainly_trained(probe.model)
+        trained |= {weight for op in probe.trace.used for weight in op.weights}
+    return trained
 
 
 def _predicts_its_labels(probe: Probe) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from . import Probe, measurement
-from .experience import beats_chance, chance_loss
+from .experience import beats_chance, chance_loss, trained_weights
 
 SMALLEST_SCALE = 1e-2  # a loss near zero can grow tenfold and still be small
 # A trained model has diverged once it has lost what it knew: it is behind chance, and well above where it began.
@@ -45,7 +45,7 @@ def divergence(probe: Probe, growth: float) -> Divergence | None:
 def _blows_up(probe: Probe, losses: list[float], growth: float, hardest_batch: float = 0.0) -> bool:
     chance = chance_loss(probe)
     start = max(abs(losses[0]), hardest_batch)
-    if probe.trained and beats_chance(probe):
+    if beats_chance(probe) and trained_weights(probe):
         limit = max(BEHIND_CHANCE * chance, ABOVE_ITS_START * start)
     else:
         limit = growth * max(chance, abs(probe.loss), start, SMALLEST_SCALE)
