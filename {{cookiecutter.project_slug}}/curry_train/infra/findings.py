@@ -1,28 +1,57 @@
 """What a check is, what it finds, and the report that collects it all."""
 
+import html
 import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
+
+Status = Literal["crashed", "failed", "explained", "passed", "skipped", "ignored"]
+
+WORST_FIRST = ("crashed", "failed", "explained", "passed", "skipped", "ignored")
+TERMINAL_COLOURS = {"error": 31, "passed": 32, "warning": 33}
+HTML_COLOURS = {"error": "#d1242f", "passed": "#1a7f37", "warning": "#bf8700"}
+MOST_SKIPS_NAMED = 3  # when one reason skips more checks, their number says enough
+
+
+def _in_colour(text: str, kind: str) -> str:
+    return f"\033[1;{TERMINAL_COLOURS[kind]}m{text}\033[0m"
+
+
+def _in_html_colour(text: str, kind: str) -> str:
+    return f'<b style="color: {HTML_COLOURS[kind]}">{html.escape(text)}</b>'
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One defect: what it is, where it is and how to fix it. Preflight fills in the last three fields."""
+
     severity: Literal["error", "warning"]
     message: str
     where: str = ""
     help: str = ""
     check: str = ""
+    docs: str = ""  # a built-in check's page
+    phase: str = ""  # when a step has several, those that it was found in
+
+    @property
+    def title(self) -> str:
+        return f"{self.severity}[{self.check}]"
+
+    @property
+    def details(self) -> str:
+        """The text after the title."""
+        notes = {"-->": self.where, "phase:": self.phase, "help:": self.help, "see:": self.docs}
+        lines = [f"  {label} {text}" for label, text in notes.items() if text]
+        return "\n".join([str(self.message), *lines])
 
     def render(self, colour: bool = False) -> str:
-        title = f"{self.severity}[{self.check}]"
-        if colour:
-            title = f"\033[1;{31 if self.severity == 'error' else 33}m{title}\033[0m"
-        notes = [f"  {label} {text}" for label, text in (("-->", self.where), ("help:", self.help)) if text]
-        return "\n".join([f"{title}: {self.message}", *notes])
+        title = _in_colour(self.title, self.severity) if colour else self.title
+        return f"{title}: {self.details}"
 
 
 Findings = Iterable[Finding]
@@ -38,13 +67,23 @@ def warning(message: str, where: str = "", help: str = "") -> Finding:
     return Finding("warning", message, where, help)
 
 
+def has_error(findings: Findings) -> bool:
+    return any(finding.severity == "error" for finding in findings)
+
+
+def errors_first(findings: Findings) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.severity != "error")
+
+
 class Skip(Exception):
     """Raised, with the reason, by a check or a measurement that cannot apply."""
 
 
 @dataclass(frozen=True)
 class Check:
-    function: Callable[..., Iterable[Finding] | None]
+    """A function that `@check` has registered."""
+
+    function: Callable[..., Findings | None]
     stage: int
     explained_by: tuple[str, ...]
 
@@ -54,7 +93,9 @@ class Check:
 
     @property
     def thresholds(self) -> dict[str, Any]:
-        return {p.name: p.default for p in list(inspect.signature(self.function).parameters.values())[1:]}
+        """Its arguments after the probe, with their defaults."""
+        arguments = list(inspect.signature(self.function).parameters.values())
+        return {argument.name: argument.default for argument in arguments[1:]}
 
 
 REGISTERED: dict[str, Check] = {}
@@ -67,66 +108,129 @@ def check(function: Any = None, *, stage: int = 2, explained_by: Iterable[str] =
     """
     if stage not in (1, 2):
         raise ValueError(f"stage must be 1 or 2, not {stage!r}")
-    if function is None:
-        return lambda function: check(function, stage=stage, explained_by=explained_by)
-    taken = REGISTERED.get(function.__name__)
-    if taken and taken.function.__module__ != function.__module__:
-        raise ValueError(f"{taken.function.__module__} already has a check named {taken.name!r}")
-    REGISTERED[function.__name__] = Check(function, stage, tuple(explained_by))
-    return function
+
+    def register(function: Any) -> Any:
+        name = function.__name__
+        taken = REGISTERED.get(name)
+        # The same module may define it again, as a notebook does when a cell is run twice.
+        if taken and taken.function.__module__ != function.__module__:
+            raise ValueError(f"{taken.function.__module__} already has a check named {name!r}")
+        REGISTERED[name] = Check(function, stage, tuple(explained_by))
+        return function
+
+    return register if function is None else register(function)
 
 
 @dataclass
 class Result:
+    """How one check ended. The reason is why it was skipped, the checks that explain it, or its traceback."""
+
     check: str
     stage: int
-    status: Literal["passed", "failed", "explained", "skipped", "ignored", "crashed"]
+    status: Status
     reason: str = ""
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
+    """What preflight found, how each check ended, and the figures that it measured."""
+
     findings: list[Finding] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     measurements: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0.0
 
+    @classmethod
+    def combined(cls, reports: Mapping[str, "Report"]) -> "Report":
+        """One report from those of several phases, given by name.
+
+        A finding is listed once, with its phases, and a check has its worst result. Each measurement is that of the
+        first phase to have it, and `measurements["phases"]` has every phase's own.
+        """
+        phases: dict[Finding, dict[str, None]] = defaultdict(dict)
+        results: dict[str, list[Result]] = defaultdict(list)
+        measurements: dict[str, Any] = {}
+        for phase, report in reports.items():
+            for finding in report.findings:
+                phases[finding][phase] = None
+            for result in report.results:
+                results[result.check].append(result)
+            measurements = report.measurements | measurements
+        measurements["phases"] = {phase: report.measurements for phase, report in reports.items()}
+        findings = [replace(finding, phase=", ".join(names)) for finding, names in phases.items()]
+        worst = [min(each, key=lambda result: WORST_FIRST.index(result.status)) for each in results.values()]
+        seconds = sum(report.seconds for report in reports.values())
+        return cls(errors_first(findings), worst, measurements, seconds)
+
     @property
     def passed(self) -> bool:
-        return all(finding.severity != "error" for finding in self.findings)
+        return not has_error(self.findings)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Everything, as strict JSON values: NaN and infinity become null."""
+        text = json.dumps({"passed": self.passed, **asdict(self)})
+        return json.loads(text, parse_constant=lambda _: None)
 
     def render(self, colour: bool = False) -> str:
-        lines = [finding.render(colour) + "\n" for finding in self.findings]
-        if loss := self.measurements.get("init_loss"):
-            lines.append("  initial {name} {measured:.4g}, expected {expected:.4g} ({basis})".format(**loss))
-        if seen := self.measurements.get("data"):
-            lines.append(f"  read {' and '.join(seen)}")
-        skipped: dict[str, list[str]] = {}
-        for result in self.results:
-            if result.status == "skipped":
-                skipped.setdefault(result.reason, []).append(result.check)
-        for reason, names in skipped.items():
-            lines.append(f"  skipped {', '.join(names) if len(names) < 4 else f'{len(names)} checks'}: {reason}")
-        errors = sum(finding.severity == "error" for finding in self.findings)
-        passed = sum(result.status == "passed" for result in self.results)
-        verdict = "preflight passed" if self.passed else "preflight failed"
-        if colour:
-            verdict = f"\033[1;{32 if self.passed else 31}m{verdict}\033[0m"
-        counts = f"checks passed {passed}, errors {errors}, warnings {len(self.findings) - errors}"
-        return "\n".join([*lines, f"{verdict} in {self.seconds:.2f} s: {counts}"])
+        verdict = _in_colour(self._verdict, self._verdict_kind) if colour else self._verdict
+        findings = [finding.render(colour) + "\n" for finding in self.findings]
+        return "\n".join([*findings, *self._notes(), f"{verdict} {self._totals}"])
+
+    def print(self) -> None:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        print(self.render(colour), flush=True)
 
     def __str__(self) -> str:
         return self.render()
 
-    def print(self) -> None:
-        print(self.render(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")), flush=True)
+    def __repr__(self) -> str:
+        return f"<Report: {self._verdict} {self._totals}>"
 
-    def as_dict(self) -> dict[str, Any]:
-        """Everything, as strict JSON values: NaN and infinity become null."""
-        return json.loads(json.dumps({"passed": self.passed, **asdict(self)}), parse_constant=lambda _: None)
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        lines = []
+        for finding in self.findings:
+            lines.append(f"{_in_html_colour(finding.title, finding.severity)}: {html.escape(finding.details)}\n")
+        lines += map(html.escape, self._notes())
+        lines.append(f"{_in_html_colour(self._verdict, self._verdict_kind)} {self._totals}")
+        return '<pre style="white-space: pre-wrap">' + "\n".join(lines) + "</pre>"
+
+    @property
+    def _verdict(self) -> str:
+        return "preflight passed" if self.passed else "preflight failed"
+
+    @property
+    def _verdict_kind(self) -> str:
+        return "passed" if self.passed else "error"
+
+    @property
+    def _totals(self) -> str:
+        passed = [result.status for result in self.results].count("passed")
+        severities = [finding.severity for finding in self.findings]
+        counts = f"checks passed {passed}, errors {severities.count('error')}, warnings {severities.count('warning')}"
+        return f"in {self.seconds:.2f} s: {counts}"
+
+    def _notes(self) -> list[str]:
+        """What was measured and read, and what could not be checked."""
+        notes = []
+        if self.measurements.get("init_loss"):
+            template = "  initial {name} {measured:.4g}, expected {expected:.4g} ({basis})"
+            notes.append(template.format(**self.measurements["init_loss"]))
+        if self.measurements.get("data"):
+            notes.append("  read " + " and ".join(self.measurements["data"]))
+        skipped: dict[str, list[str]] = defaultdict(list)
+        for result in self.results:
+            if result.status == "skipped":
+                skipped[result.reason].append(result.check)
+        for reason, names in skipped.items():
+            which = ", ".join(names) if len(names) <= MOST_SKIPS_NAMED else f"{len(names)} checks"
+            notes.append(f"  skipped {which}: {reason}")
+        return notes
 
 
 class PreflightError(AssertionError):
+    """Preflight found an error. The message is the whole report."""
+
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report

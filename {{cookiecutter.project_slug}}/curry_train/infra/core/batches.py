@@ -1,59 +1,94 @@
 """Batches of any shape: tensors nested in tuples, lists, mappings, dataclasses and plain objects."""
 
 import copy
+import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+DEEPEST = 6  # no batch nests deeper, and an object that refers to itself must not be followed for ever
+
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, Mapping):
-        return value.items()
+    """What a container or an object holds, each with its key, position or attribute name."""
     if isinstance(value, list | tuple):
         return enumerate(value)
-    return () if callable(value) else getattr(value, "__dict__", {}).items()
+    if isinstance(value, Mapping):
+        return value.items()
+    if callable(value):  # a model or a function that came along, whose tensors are not data
+        return ()
+    if hasattr(value, "__dict__"):
+        return vars(value).items()
+    if dataclasses.is_dataclass(value):  # with slots
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return ()
 
 
-def fields(value: Any, name: str = "batch", depth: int = 6) -> dict[str, Tensor]:
+def fields(value: Any, name: str = "batch", depth: int = DEEPEST) -> dict[str, Tensor]:
     """Every tensor in `value`, under the expression that reaches it, such as "batch['labels']"."""
     if isinstance(value, Tensor):
         return {name: value}
     found: dict[str, Tensor] = {}
-    for key, part in _parts(value) if depth else ():
-        found |= fields(part, f"{name}[{key!r}]", depth - 1)
+    if depth > 0:
+        for key, part in _parts(value):
+            found |= fields(part, f"{name}[{key!r}]", depth - 1)
     return found
 
 
-def transform(change: Callable[[Tensor], Any], value: Any, depth: int = 6) -> Any:
-    """A copy of `value` with `change` applied to every tensor."""
+def transform(change: Callable[[Tensor], Any], value: Any, depth: int = DEEPEST) -> Any:
+    """`value` with `change` applied to every tensor. Whatever holds a changed tensor is copied, never edited."""
     if isinstance(value, Tensor):
         return change(value)
-    parts = {key: transform(change, part, depth - 1) for key, part in _parts(value)} if depth else {}
-    if all(parts[key] is part for key, part in _parts(value) if parts):
+    if depth == 0:
         return value
+    changed = {}
+    for key, part in _parts(value):
+        new_part = transform(change, part, depth - 1)
+        if new_part is not part:
+            changed[key] = new_part
+    return _copy_with(value, changed) if changed else value
+
+
+def _copy_with(value: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(*parts.values()) if hasattr(value, "_fields") else type(value)(parts.values())
-    value = copy.copy(value)
-    for key, part in parts.items():
-        (value if isinstance(value, Mapping) else vars(value))[key] = part  # type: ignore[index]
-    return value
+        parts = [changed.get(position, part) for position, part in enumerate(value)]
+        is_named_tuple = hasattr(value, "_fields")
+        return type(value)(*parts) if is_named_tuple else type(value)(parts)
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return type(value)({**value, **changed})  # type: ignore[call-arg]
+    duplicate = copy.copy(value)
+    for key, part in changed.items():
+        if isinstance(duplicate, MutableMapping):
+            duplicate[key] = part
+        elif hasattr(duplicate, "__dict__"):
+            vars(duplicate)[key] = part
+        else:
+            object.__setattr__(duplicate, key, part)  # the dataclass may be frozen
+    return duplicate
 
 
 def size(batch: Any) -> int:
     """The number of examples: the commonest leading dimension."""
-    leading = Counter(t.shape[0] for t in fields(batch).values() if t.ndim and not t.is_nested)
-    return leading.most_common(1)[0][0] if leading else 0
+    lengths = Counter(tensor.shape[0] for tensor in fields(batch).values() if tensor.ndim and not tensor.is_nested)
+    if not lengths:
+        return 0
+    [(commonest, _)] = lengths.most_common(1)
+    return commonest
 
 
 def take(batch: Any, count: int) -> Any:
     """The first examples, or the whole batch when its tensors do not all run along one axis of examples."""
-    if len({t.shape[:1] if t.layout == torch.strided else None for t in fields(batch).values()}) > 1:
+    tensors = fields(batch).values()
+    if any(tensor.layout != torch.strided or tensor.ndim == 0 for tensor in tensors):
         return batch
-    return transform(lambda t: t[:count] if t.ndim and t.layout == torch.strided else t, batch)
+    if len({tensor.shape[0] for tensor in tensors}) > 1:
+        return batch
+    return transform(lambda tensor: tensor[:count], batch)
 
 
 def device_of(model: nn.Module) -> torch.device:
-    return next((p.device for p in model.parameters()), torch.device("cpu"))
+    first = next(model.parameters(), None)
+    return torch.device("cpu") if first is None else first.device

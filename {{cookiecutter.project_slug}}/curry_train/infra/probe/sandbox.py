@@ -1,87 +1,56 @@
 """Puts back whatever an experiment changes: weights, buffers, gradients, modes, attributes and random states."""
 
-import copy
-import functools
-import inspect
-import random
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
+from ..core.modes import modes_kept
 from ..core.seeding import random_state_kept
 from ..core.wrappers import PARALLEL_WRAPPERS
+from .reach import attributes, is_a, reachable
+from .snapshots import Restore, Snapshots, can_be_written, remember_array, remember_tensor
 
-PLAIN = (str, bytes, int, float, type(None), type, type(sys), np.ndarray)
+__all__ = ["gradients_kept", "reachable", "sandbox", "state_kept"]
 
-
-def reachable(*roots: Any, depth: int = 7) -> list[Any]:
-    """The objects that `roots` hold in attributes, short containers, closures and the globals that their code names."""
-    seen: dict[int, Any] = {}
-    for _ in range(depth):
-        new = {id(item): item for item in roots if not isinstance(item, PLAIN) and id(item) not in seen}
-        seen |= new
-        roots = tuple(part for item in new.values() for part in _held_by(item))
-    return list(seen.values())
+# For the tensors and arrays that no layer holds directly. Queues and running means fit; a large data set does not.
+MOST_BYTES = 2**26
 
 
-def _held_by(item: Any) -> Iterable[Any]:
-    if isinstance(item, list | tuple | dict):
-        return () if len(item) > 64 else item.values() if isinstance(item, dict) else item
-    if isinstance(item, functools.partial):
-        return item.func, item.args, item.keywords
-    if inspect.ismethod(item):
-        return item.__self__, item.__func__
-    if inspect.isfunction(item):
-        if (item.__module__ or "").startswith("torch."):
-            return ()
-        held = [item.__defaults__, *(item.__globals__.get(name) for name in item.__code__.co_names)]
-        return held + [cell.cell_contents for cell in item.__closure__ or () if cell != type(cell)()]
-    if isinstance(item, nn.Module):
-        return [value for module in item.modules() for key, value in vars(module).items() if key[0] != "_"]
-    if isinstance(item, Tensor):
-        return ()
-    methods = (vars(type(item)).get(name) for name in ("__getitem__", "__iter__", "__call__"))
-    return [*getattr(item, "__dict__", {}).values(), *filter(inspect.isfunction, methods)]
+@contextmanager
+def sandbox(model: nn.Module, code: Any, data: Any, extra: Iterable[Tensor] = ()) -> Iterator[Callable[[], None]]:
+    """Run eagerly in this one process, then restore all that the model, the code and the data hold.
+
+    Yields a function that restores the weights and buffers early. `extra` are weights that the model does not own.
+    """
+    objects = _objects(model, code, data)
+    with ExitStack() as undo:
+        yield _protect(undo, objects, list(extra), leave=set())
 
 
-def _remember_generator(item: Any) -> Callable[[], Any] | None:
-    if isinstance(item, np.random.Generator):
-        return functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
-    if isinstance(item, torch.Generator | np.random.RandomState):
-        return functools.partial(item.set_state, item.get_state())  # type: ignore[arg-type]
-    return functools.partial(item.setstate, item.getstate()) if type(item) is random.Random else None
-
-
-def _remember_attributes(item: Any) -> Callable[[], None]:
-    kind, attributes = type(item), dict(vars(item))
-    containers = [(v, copy.copy(v)) for v in attributes.values() if isinstance(v, dict | set) and len(v) < 4096]
-
-    def restore() -> None:
-        object.__setattr__(item, "__class__", kind)  # a lazy layer changes its class on first use
-        vars(item).clear()
-        vars(item).update(attributes)
-        for container, content in containers:
-            container.clear()
-            container.update(content)
-
-    return restore
-
-
-def _remember_tensor(tensor: Tensor) -> Callable[[], None]:
-    kind, data = type(tensor), tensor.data
-    values = data.to("cpu", copy=True)  # on the host, so that accelerator memory stays free for the experiments
-
-    def restore() -> None:
-        tensor.__class__, tensor.data = kind, data
-        data.copy_(values)
-
-    return restore
+@contextmanager
+def state_kept(model: nn.Module, step: Any, data: Any) -> Iterator[None]:
+    """The same, but the model's parameters keep the values that they are given, and lazy layers stay materialized."""
+    objects = _objects(model, step, data)
+    lazy_layers = [module for module in model.modules() if isinstance(module, LazyModuleMixin)]
+    leave = {id(tensor) for tensor in _parameters_and_views(model, objects)}
+    for layer in lazy_layers:
+        leave.add(id(layer))
+        leave.update(id(part) for part in vars(layer).values() if isinstance(part, dict))  # its hooks, for one
+        leave.update(id(buffer) for buffer in layer.buffers() if is_lazy(buffer))
+    with ExitStack() as undo:
+        undo.enter_context(modes_kept(model))
+        _protect(undo, objects, [], leave)
+        for layer in lazy_layers:
+            _protect_once_materialized(undo, layer)
+        yield
 
 
 @contextmanager
@@ -97,56 +66,108 @@ def gradients_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
             tensor.grad = gradient
 
 
-@contextmanager
-def sandbox(model: nn.Module, code: Any, data: Any, extra: Iterable[Tensor] = ()) -> Iterator[Callable[[], None]]:
-    """Run eagerly in this one process, then restore everything. Yields a function that restores the tensors early."""
-    held, sources = reachable(model, code), reachable(data)
-    modules = {module: None for item in held if isinstance(item, nn.Module) for module in item.modules()}
-    owned = [value for m in modules for part in (m._parameters, m._buffers, vars(m)) for value in part.values()]
-    small = [item for item in held if type(item) is Tensor and item.numel() < 2**20]  # queues, running means
-    tensors = {t: None for t in (*owned, *small, *extra) if isinstance(t, Tensor) and t.is_leaf}
-    dense = [t for t in tensors if t.layout == torch.strided and (nn.parameter.is_lazy(t) or 0 not in t.stride())]
-    cursors = [item for item in sources if hasattr(type(item), "__iter__") or hasattr(type(item), "__getitem__")]
-    with ExitStack() as undo:
-        undo.enter_context(random_state_kept())
-        undo.enter_context(warnings.catch_warnings(action="ignore"))
-        undo.enter_context(torch.enable_grad())
-        undo.callback(torch.clear_autocast_cache)
-        undo.enter_context(gradients_kept(tensors))
-        if "torch._dynamo" in sys.modules:  # importing it takes a second, and without it nothing is compiled
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-        for restore in filter(None, map(_remember_generator, held + sources)):
-            undo.callback(restore)
-        for item in (*modules, *(c for c in cursors if hasattr(c, "__dict__") and not isinstance(c, Tensor))):
-            undo.callback(_remember_attributes(item))
-        ready = [t for t in dense if not nn.parameter.is_lazy(t) and not t.is_inference()]
-        restores = [undo.callback(_remember_tensor(t)) for t in ready]
-        for lazy in filter(nn.parameter.is_lazy, dense):
-            undo.callback(_remember_tensor(lazy))
-        for module in modules:
-            if isinstance(module, PARALLEL_WRAPPERS):
-                module.forward = module.module.forward  # type: ignore[method-assign]  # no collectives to wait on
-
-        def rewind() -> None:
-            for restore in restores:
-                restore()
-            torch.clear_autocast_cache()
-
-        yield rewind
+def _objects(model: nn.Module, code: Any, data: Any) -> list[Any]:
+    """The data comes last, so that it cannot use up the budgets before the model and the code are served."""
+    found = reachable(model, code) + reachable(data)
+    return list({id(item): item for item in found}.values())
 
 
-@contextmanager
-def state_kept(model: nn.Module, step: Any, data: Any) -> Iterator[None]:
-    """Restore everything but the values of the model's parameters. Lazy layers stay materialized."""
-    lazy = [m for m in model.modules() if isinstance(m, nn.modules.lazy.LazyModuleMixin)]
-    with sandbox(model, step, data):
-        yield
-        values = {p: p.detach().clone() for p in model.parameters() if not nn.parameter.is_lazy(p)}
-        layers = [(m, _remember_attributes(m)) for m in lazy]
-        buffers = [_remember_tensor(b) for m in lazy for b in m.buffers(False)]
-    for restore in [*(restore for _, restore in layers), *buffers]:
-        restore()
-    for parameter, value in values.items():
-        if nn.parameter.is_lazy(parameter):
-            parameter.materialize(value.shape)
-        parameter.data.copy_(value)
+def _protect(undo: ExitStack, objects: list[Any], extra: list[Tensor], leave: Collection[int]) -> Restore:
+    """Have `undo` restore the objects, except those whose ids are in `leave`. Returns what restores only weights."""
+    modules = [item for item in objects if is_a(item, nn.Module)]
+    owned = {id(item): item for item in (*_held_directly(modules), *extra)}
+    loose = [item for item in objects if is_a(item, (Tensor, np.ndarray)) and id(item) not in owned]
+    values: list[Any] = [*owned.values(), *_within_budget(loose)]
+    leaves = [item for item in values if is_a(item, Tensor) and item.is_leaf]
+
+    _run_plainly(undo)
+    undo.enter_context(gradients_kept(leaves))
+    undo.callback(_set_requires_grad, {tensor: tensor.requires_grad for tensor in leaves})
+    snapshots = Snapshots()
+    for item in objects:
+        if id(item) not in leave and not is_a(item, (Tensor, np.ndarray)):
+            for restore in snapshots.of(item):
+                undo.callback(restore)
+
+    early: list[Restore] = []
+    for item in values:
+        if id(item) in leave:
+            continue
+        if is_a(item, np.ndarray):
+            if item.flags.writeable and not is_a(item, np.memmap):
+                undo.callback(remember_array(item))
+        elif can_be_written(item):
+            restore = undo.callback(remember_tensor(item))
+            if not is_lazy(item):
+                early.append(restore)
+
+    for module in modules:
+        if isinstance(module, torch.jit.ScriptModule):  # it keeps its mode outside Python
+            undo.callback(setattr, module, "training", module.training)
+        if isinstance(module, PARALLEL_WRAPPERS):  # no other rank is there to answer its collectives
+            module.forward = module.module.forward  # type: ignore[method-assign]
+
+    def rewind() -> None:
+        for restore in early:
+            restore()
+        torch.clear_autocast_cache()  # it holds casts of the weights as they were
+
+    return rewind
+
+
+def _run_plainly(undo: ExitStack) -> None:
+    """Eager, quiet and with gradients on, whatever the caller's context."""
+    undo.enter_context(random_state_kept())
+    undo.enter_context(warnings.catch_warnings(action="ignore"))
+    undo.enter_context(torch.enable_grad())
+    undo.callback(torch.clear_autocast_cache)
+    if "torch._dynamo" in sys.modules:  # importing it takes a second, and without it nothing is compiled
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def _held_directly(modules: list[nn.Module]) -> Iterator[Any]:
+    """The parameters, buffers, and other tensors and arrays of these layers, which are kept whatever their size."""
+    for module in modules:
+        own = attributes(module)
+        for group in (own.get("_parameters", {}), own.get("_buffers", {}), own):
+            yield from (value for _, value in group.items() if is_a(value, (Tensor, np.ndarray)))
+
+
+def _within_budget(values: list[Any]) -> Iterator[Any]:
+    bytes_left = MOST_BYTES
+    for item in values:
+        size = item.nbytes if is_a(item, np.ndarray) else item.numel() * item.element_size()
+        if size <= bytes_left:
+            bytes_left -= size
+            yield item
+
+
+def _set_requires_grad(flags: dict[Tensor, bool]) -> None:
+    for tensor, flag in flags.items():
+        if tensor.requires_grad != flag and tensor.is_leaf:
+            tensor.requires_grad = flag
+
+
+def _parameters_and_views(model: nn.Module, objects: list[Any]) -> list[Tensor]:
+    """To restore a view of a parameter, such as an entry of a state_dict, would restore the parameter too."""
+    parameters: list[Tensor] = list(model.parameters())
+    memories = {_memory(parameter) for parameter in parameters} - {None}
+    views = [item for item in objects if is_a(item, Tensor) and _memory(item) in memories]
+    return parameters + views
+
+
+def _memory(tensor: Tensor) -> int | None:
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return None
+    return tensor.untyped_storage().data_ptr() or None
+
+
+def _protect_once_materialized(undo: ExitStack, layer: nn.Module) -> None:
+    """Remember a lazy layer's buffers between their creation and their first update."""
+    waiting = [buffer for buffer in layer.buffers() if is_lazy(buffer)]
+
+    def remember(*_: Any) -> None:
+        while waiting:
+            undo.callback(remember_tensor(waiting.pop()))
+
+    undo.enter_context(layer.register_forward_pre_hook(remember))  # it runs after the hook that materializes

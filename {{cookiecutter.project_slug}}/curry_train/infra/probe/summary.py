@@ -4,32 +4,46 @@ from typing import Any
 
 from torch import Tensor
 
-from . import Probe
-from .trace import Op
+from .experiments import Probe
+from .ops import Op
+
+# Between these sizes, the squares of float32 values neither vanish nor overflow.
+SMALLEST_SAFE = 1e-15
+LARGEST_SAFE = 1e15
+
+
+def rms(values: Tensor) -> float:
+    """The root of the mean square."""
+    values = values.detach()
+    size = float(values.float().square().mean().sqrt())
+    if SMALLEST_SAFE < size < LARGEST_SAFE:
+        return size
+    return float(values.cpu().double().square().mean().sqrt())  # on the host, since not every device has float64
 
 
 def dead_share(op: Op) -> float:
     """The share of a layer's units that are negative, and pass no gradient, for every example."""
     if op.sample is None or op.gradient is None:
         return 0.0
-    return float(((op.sample.amax(0) <= 0) & (op.sample.amin(0) < 0) & (op.gradient.abs().amax(0) == 0)).float().mean())
-
-
-def rms(values: Tensor) -> float:
-    return float(values.double().square().mean().sqrt())
+    never_positive = op.sample.amax(0) <= 0
+    sometimes_negative = op.sample.amin(0) < 0  # a layer that starts at zero is not dead
+    no_gradient = op.gradient.abs().amax(0) == 0
+    return float((never_positive & sometimes_negative & no_gradient).float().mean())
 
 
 def describe(probe: Probe) -> dict[str, Any]:
-    layers = [
-        {
-            "name": op.place or op.line,
-            "mean": float(op.sample.mean()),
-            "std": float(op.sample.std(correction=0)),
-            "gradient": None if op.gradient is None else rms(op.gradient),
-            "dead": dead_share(op),
-        }
-        for op in probe.attempt.ops
-        if op.layer and op.sample is not None
-    ]
-    scans = [probe.train, *filter(None, [vars(probe).get("val")])]
+    layers = [_describe_layer(op, op.sample) for op in probe.attempt.ops if op.layer and op.sample is not None]
+    scans = [probe.train]
+    if "val" in vars(probe):  # some check had it read
+        scans.append(probe.val)
     return {"layers": layers, "inputs": probe.attempt.inputs, "data": [str(scan) for scan in scans]}
+
+
+def _describe_layer(op: Op, sample: Tensor) -> dict[str, Any]:
+    return {
+        "name": op.place or op.line,
+        "mean": float(sample.mean()),
+        "std": float(sample.std(correction=0)),
+        "gradient": None if op.gradient is None else rms(op.gradient),
+        "dead": dead_share(op),
+    }

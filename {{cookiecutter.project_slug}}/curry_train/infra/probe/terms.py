@@ -8,21 +8,32 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .trace import PRODUCTS, Op, Trace
+from .ops import IGNORE_INDEX, PRODUCTS, Op
+from .trace import Trace
 
-STOCK = {  # the kind of target, and what the scores must be
+# Torch's losses: the kind of target, and what the scores must be.
+STOCK = {
     "cross_entropy": ("classes", "logits"),
     "nll_loss": ("classes", "log-probabilities"),
     "kl_div": ("classes", "log-probabilities"),
     "binary_cross_entropy_with_logits": ("binary", "logits"),
     "binary_cross_entropy": ("binary", "probabilities"),
-    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), ("values", "values")),
+    "mse_loss": ("values", "values"),
+    "l1_loss": ("values", "values"),
+    "smooth_l1_loss": ("values", "values"),
+    "huber_loss": ("values", "values"),
 }
+# After a head, these compare embeddings with each other.
 PAIRWISE = PRODUCTS | {"cdist", "pdist", "cosine_similarity", "pairwise_distance", "normalize", "norm", "linalg_norm"}
+# After a head, torch functions with these endings mean that it is not simply compared with a target. They are the
+# other stock losses, derivatives, sampled actions and rankings.
+NO_PLAIN_COMPARISON = ("_loss", "grad", "multinomial", "cumsum", "cumsumexp")
 
 
 @dataclass(eq=False)
 class Term:
+    """One comparison of scores with a target."""
+
     trace: Trace
     kind: str  # "classes", "binary" or "values"
     expects: str  # "logits", "log-probabilities", "probabilities" or "values"; empty for a hand-written loss
@@ -36,14 +47,19 @@ class Term:
         return self.op.name if self.expects else "the loss"
 
     @property
-    def classes(self) -> int:
-        return self.scores.shape[self.axis] if self.kind == "classes" else 2
+    def reduced(self) -> bool:
+        """Whether the stock loss alone makes one number of it, with no mask or weights applied by hand."""
+        return bool(self.expects) and not self.op.shape
+
+    # Where the scores come from
 
     @cached_property
     def path(self) -> list[Op]:
         """The operations from the scores back to their heads."""
         maker = self.trace.maker(self.scores) if self.expects else self.op
-        leading = maker.ancestors(lambda op: not op.layer and not op.body) if maker else []
+        if maker is None:
+            return []
+        leading = maker.ancestors(lambda op: not op.layer and not op.body)
         return [op for op in leading if op.learned and not op.body]
 
     @cached_property
@@ -53,30 +69,55 @@ class Term:
     @cached_property
     def direct(self) -> bool:
         """Whether one head gives the scores, rather than a comparison of embeddings."""
-        return len(self.heads) == 1 and not any(op.name in PAIRWISE and not op.layer for op in self.path)
+        compares = any(op.name in PAIRWISE and not op.layer for op in self.path)
+        return len(self.heads) == 1 and not compares
+
+    def given(self, head_output: Tensor) -> Tensor:
+        """The scores that would follow from another output of the head."""
+        replayed = self.trace.replay([(self.heads[0].out, head_output)])
+        return replayed(self.scores)
+
+    @property
+    def gain(self) -> float:
+        """How much the operations after the head scale its output."""
+        zero = torch.zeros_like(self.heads[0].out)
+        return float((self.given(zero + 1) - self.given(zero)).abs().mean())
+
+    # The target
+
+    @property
+    def classes(self) -> int:
+        return self.scores.shape[self.axis] if self.kind == "classes" else 2
 
     @cached_property
     def supervised(self) -> bool:
         """False when the target comes from a model too, as in distillation."""
         maker = self.trace.maker(self.target)
-        return not (maker and maker.learned) and not self.target.requires_grad
+        from_a_model = maker is not None and maker.learned
+        return not from_a_model and not self.target.requires_grad
 
     @cached_property
     def origin(self) -> str | None:
         """The one batch field that the target comes from."""
         maker = self.trace.maker(self.target)
-        return next(iter(maker.sources)) if maker and self.supervised and len(maker.sources) == 1 else None
+        if maker is None or not self.supervised or len(maker.sources) != 1:
+            return None
+        [name] = maker.sources
+        return name
 
     @cached_property
     def field(self) -> str | None:
         """The origin, if the loss receives its values unchanged."""
         if self.origin is None:
             return None
-        given, target = self.trace.fields[self.origin], self.target
+        given = self.trace.fields[self.origin]
+        target = self.target
         if given.numel() == target.numel() and given.flatten().to(target).equal(target.flatten()):
             return self.origin
-        shifted = given.ndim > 1 and given.dtype == target.dtype == torch.long
-        return self.origin if shifted and torch.isin(target[target >= 0], given).all() else None
+        are_tokens = given.ndim > 1 and given.dtype == torch.long and target.dtype == torch.long
+        if are_tokens and torch.isin(target[target >= 0], given).all():  # shifted, or masked in part
+            return self.origin
+        return None
 
     @property
     def labelled(self) -> bool:
@@ -85,7 +126,7 @@ class Term:
 
     @property
     def ignored(self) -> int:
-        return self.op.kwargs.get("ignore_index", -100)
+        return self.op.kwargs.get("ignore_index", IGNORE_INDEX)
 
     @cached_property
     def counted(self) -> Tensor:
@@ -93,32 +134,51 @@ class Term:
         counted = self.target.flatten() != self.ignored
         if self.reduced and self.op.kwargs.get("weight") is None:
             return counted
-        return counted & (self.rows(self.pull) != 0).any(1)
+        has_gradient = (self.rows(self.pull) != 0).any(1)
+        return counted & has_gradient
 
-    @property
-    def reduced(self) -> bool:
-        """Whether the stock loss alone makes one number of it, with no mask or weights applied by hand."""
-        return bool(self.expects) and not self.op.shape
-
-    @cached_property
-    def pull(self) -> Tensor:
-        """The gradient of the whole loss at uninformed scores."""
-        return self.gradient(self.blank, self.target)
-
-    def gradient(self, scores: Tensor, target: Tensor) -> Tensor:
-        with torch.enable_grad():
-            scores = scores.detach().clone().requires_grad_()
-            loss = self.trace.replay([(self.scores, scores), (self.target, target.detach())])(self.trace.result)
-            return torch.autograd.grad(loss, scores)[0] if loss.requires_grad else torch.zeros_like(scores)
+    # Other scores, and the loss on them
 
     def rows(self, scores: Tensor) -> Tensor:
+        """Scores as [labels, classes]."""
         return scores.detach().movedim(self.axis, -1).reshape(-1, scores.shape[self.axis])
 
     @property
     def blank(self) -> Tensor:
         """The scores of a model that knows nothing."""
-        value = {"log-probabilities": -math.log(self.classes), "probabilities": 0.5}.get(self.expects, 0.0)
+        if self.expects == "log-probabilities":
+            value = -math.log(self.classes)
+        elif self.expects == "probabilities":
+            value = 0.5
+        else:
+            value = 0.0
         return self.scores.new_full((), value).expand_as(self.scores)
+
+    @property
+    def average(self) -> Tensor:
+        """The model's own mean scores for every example: what its bias alone predicts."""
+        scores = self.scores.detach()
+        if self.kind == "classes" and self.expects == "log-probabilities":
+            mean = self.rows(scores).mean(0).log_softmax(0)
+            later_axes = [1] * (scores.ndim - 2)
+            return mean.view(-1, *later_axes).expand_as(scores)
+        axes = list(range(scores.ndim))
+        if self.kind == "classes" or scores.ndim == 2:  # each class or column has a bias of its own
+            axes.remove(self.axis % scores.ndim)
+        if not axes:
+            return scores
+        return scores.mean(axes, keepdim=True).expand_as(scores)
+
+    @torch.no_grad()
+    def loss(self, scores: Tensor) -> float:
+        """The user's own loss on other scores."""
+        if self.op.name == "kl_div":  # with the target's entropy added back, so that ratios mean the same
+            target = self.target.exp() if self.op.kwargs.get("log_target") else self.target
+            return float(F.cross_entropy(self.rows(scores).float(), self.rows(target).float()))
+        if self.reduced:
+            return float(self.op.call(scores.float(), self.target, **self.op.kwargs))
+        replayed = self.trace.replay([(self.scores, scores)])
+        return float(replayed(self.trace.result))
 
     @cached_property
     def blank_loss(self) -> float:
@@ -130,69 +190,77 @@ class Term:
             return float(self.op.out.detach())
         return self.loss(self.scores.detach())
 
-    @property
-    def average(self) -> Tensor:
-        """The model's own mean scores for every example: what its bias alone predicts."""
-        scores = self.scores.detach()
-        if self.kind == "classes" and self.expects == "log-probabilities":
-            return self.rows(scores).mean(0).log_softmax(0).view(-1, *[1] * (scores.ndim - 2)).expand_as(scores)
-        axis = self.axis % scores.ndim if self.kind == "classes" or scores.ndim == 2 else None
-        others = [dim for dim in range(scores.ndim) if dim != axis]
-        return (scores.mean(others, keepdim=True) if others else scores).expand_as(scores)
+    @torch.enable_grad()
+    def gradient(self, scores: Tensor, target: Tensor) -> Tensor:
+        """The gradient of the whole loss at other scores, for another target."""
+        scores = scores.detach().clone().requires_grad_()
+        replayed = self.trace.replay([(self.scores, scores), (self.target, target.detach())])
+        loss = replayed(self.trace.result)
+        if not loss.requires_grad:
+            return torch.zeros_like(scores)
+        return torch.autograd.grad(loss, scores)[0]
 
-    def given(self, head_output: Tensor) -> Tensor:
-        """The scores that would follow from another output of the head."""
-        return self.trace.replay([(self.heads[0].out, head_output)])(self.scores)
-
-    @property
-    def gain(self) -> float:
-        """How much the operations after the head scale its output."""
-        zero = torch.zeros_like(self.heads[0].out)
-        return float((self.given(zero + 1) - self.given(zero)).abs().mean())
-
-    @torch.no_grad()
-    def loss(self, scores: Tensor) -> float:
-        """The user's own loss on other scores."""
-        if self.op.name == "kl_div":  # with the target's entropy added back, so that ratios mean the same
-            target = self.target.exp() if self.op.kwargs.get("log_target") else self.target
-            return float(F.cross_entropy(self.rows(scores).float(), self.rows(target).float()))
-        if self.reduced:
-            return float(self.op.func(scores.float(), self.target, **self.op.kwargs))
-        return float(self.trace.replay([(self.scores, scores)])(self.trace.result))
+    @cached_property
+    def pull(self) -> Tensor:
+        """The gradient of the whole loss at uninformed scores."""
+        return self.gradient(self.blank, self.target)
 
 
 def find_terms(trace: Trace) -> list[Term]:
-    terms = []
-    for op in trace.tail:
-        if op.name in STOCK and op.learned and op.args[0].ndim:
-            (kind, expects), (scores, target) = STOCK[op.name], op.args[:2]
-            if kind == "values" and target.requires_grad and not scores.requires_grad:
-                scores, target = target, scores
-            axis = -1 if op.name == "kl_div" or scores.ndim == 1 else 1
-            terms.append(Term(trace, kind, expects, scores, target, op, axis))
-    taken = {head for term in terms for head in term.heads}
-    by_hand = (_by_hand(trace, head) for head in trace.heads if head not in taken and head.out.requires_grad)
-    return terms + [term for term in by_hand if term]
+    """The stock losses, and then a hand-written one for each head that none of them scores."""
+    terms = [_stock_term(trace, op) for op in trace.tail if op.name in STOCK and op.learned and op.args[0].ndim]
+    scored = {head for term in terms for head in term.heads}
+    for head in trace.heads:
+        if head in scored or not head.out.requires_grad:
+            continue
+        term = _hand_written_term(trace, head)
+        if term is not None:
+            terms.append(term)
+    return terms
 
 
-def _by_hand(trace: Trace, head: Op) -> Term | None:
-    """Match a head with the one target that fits its shape."""
-    after = {head}
-    for op in trace.tail:
-        if after.intersection(op.parents):
-            after.add(op)
-    size, units = head.out.numel(), head.shape[head.axis]
-    unusual = ("_loss", "grad", "multinomial", "cumsum", "cumsumexp")
-    if any(op.name.endswith(unusual) or math.prod(op.shape) > size for op in after):
-        return None  # a stock margin loss, a derivative, a sampled action, a ranking, or pairs of examples
-    compares = any(op.name in PAIRWISE for op in after - {head})
-    met = {name for op in after for parent in op.parents if not parent.learned for name in parent.sources}
+def _stock_term(trace: Trace, op: Op) -> Term:
+    kind, expects = STOCK[op.name]
+    scores, target = op.args[:2]
+    if kind == "values" and target.requires_grad and not scores.requires_grad:  # a distance takes them either way round
+        target, scores = op.args[:2]
+    axis = -1 if op.name == "kl_div" or scores.ndim == 1 else 1
+    return Term(trace, kind, expects, scores, target, op, axis)
+
+
+def _hand_written_term(trace: Trace, head: Op) -> Term | None:
+    """Match a head with the one batch field that it meets and that fits its shape."""
+    following = _following(trace, head)
+    outputs = head.out.numel()
+    if any(op.name.endswith(NO_PLAIN_COMPARISON) for op in following):
+        return None
+    if any(math.prod(op.shape) > outputs for op in following):  # it is spread over pairs of examples
+        return None
+
+    met: set[str] = set()
+    for op in following:
+        met.update(name for parent in op.parents if not parent.learned for name in parent.sources)
     candidates = [trace.fields[name] for name in met]
-    for fits in (size,) if compares else (size, size // units):
-        match [t for t in candidates if t.numel() == fits and (fits == size or t.dtype == torch.long)]:
-            case [target] if fits == size:
-                binary = bool(((target == 0) | (target == 1)).all())
-                return Term(trace, "binary" if binary else "values", "", head.out, target, head, head.axis)
-            case [target] if int(target.max()) < units:
-                return Term(trace, "classes", "", head.out, target, head, head.axis)
+
+    alike = [tensor for tensor in candidates if tensor.numel() == outputs]
+    if len(alike) == 1:
+        [target] = alike
+        binary = bool(((target == 0) | (target == 1)).all())
+        return Term(trace, "binary" if binary else "values", "", head.out, target, head, head.axis)
+
+    if any(op.name in PAIRWISE for op in following - {head}):  # its outputs are an embedding, not classes
+        return None
+    units = head.shape[head.axis]
+    labels = [tensor for tensor in candidates if tensor.numel() == outputs // units and tensor.dtype == torch.long]
+    if units > 1 and len(labels) == 1 and int(labels[0].max()) < units:
+        return Term(trace, "classes", "", head.out, labels[0], head, head.axis)
     return None
+
+
+def _following(trace: Trace, head: Op) -> set[Op]:
+    """A head, and all that lies between it and the loss."""
+    following = {head}
+    for op in trace.tail:
+        if following.intersection(op.parents):
+            following.add(op)
+    return following

@@ -1,0 +1,124 @@
+"""Runs the checks, each after those that could explain it, so that one defect gives one finding."""
+
+import traceback
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..core.errors import UserError, unknown
+from ..findings import Check, Finding, Report, Result, Skip, Status, error, errors_first, has_error, warning
+from ..probe import Probe
+
+Thresholds = Mapping[str, Mapping[str, Any]]  # by check, then by argument
+
+
+def validate_names(checks: Mapping[str, Check], names: Iterable[str], thresholds: Thresholds) -> None:
+    """Refuse a misspelled check or threshold, which would otherwise do nothing in silence."""
+    causes = [cause for check in checks.values() for cause in check.explained_by]
+    for name in (*names, *thresholds, *causes):
+        if name not in checks:
+            raise unknown("check", name, checks)
+    for name, values in thresholds.items():
+        defaults = checks[name].thresholds
+        for key, value in values.items():
+            if key not in defaults:
+                raise unknown(f"threshold of {name}", key, defaults)
+            if isinstance(defaults[key], int | float) and not isinstance(value, int | float):
+                raise UserError(f"the threshold {name}.{key} must be a number, not {value!r}")
+
+
+class CheckRun:
+    """One pass of the checks over one probe. `pages` gives the documentation of those that have any."""
+
+    def __init__(
+        self,
+        checks: Mapping[str, Check],
+        probe: Probe,
+        ignore: Collection[str],
+        thresholds: Thresholds,
+        pages: Mapping[str, str],
+    ) -> None:
+        self.checks = checks
+        self.probe = probe
+        self.ignore = ignore
+        self.thresholds = thresholds
+        self.pages = pages
+        self.results: dict[str, Result] = {}
+        self.findings: dict[str, list[Finding]] = {name: [] for name in checks}
+        self.blamed: dict[str, list[str]] = {}  # for each check, those whose findings stand for what it found
+
+    def report(self) -> Report:
+        for check in self.checks.values():
+            self._settle(check)
+        findings = []
+        for name in self.checks:
+            page = self.pages.get(name, "")
+            findings += [replace(finding, docs=page) for finding in self.findings[name]]
+        return Report(errors_first(findings), [self.results[name] for name in self.checks])
+
+    def _settle(self, check: Check) -> None:
+        if check.name in self.blamed:
+            return
+        self.blamed[check.name] = []  # set first, so that two checks can name each other as causes
+        if check.name in self.ignore:
+            self._record(check, "ignored")
+            return
+
+        causes = self._causes(check)
+        if any(has_error(self.findings[cause]) for cause in causes):
+            self._explain(check, causes)  # it could only find the consequences
+            return
+
+        findings = self._call(check)
+        if has_error(findings):
+            self.probe.stopped = True
+        failed = self.results[check.name].status == "failed"
+        if failed and causes:
+            if has_error(findings):  # a likely cause with a certain effect is certain
+                self.findings[causes[0]] = [replace(found, severity="error") for found in self.findings[causes[0]]]
+            self._explain(check, causes)
+            return
+        self.findings[check.name] = findings
+        if failed:
+            self.blamed[check.name] = [check.name]
+
+    def _causes(self, check: Check) -> list[str]:
+        """Run the checks that could explain this one, and return those that are to blame."""
+        causes = []
+        for name in check.explained_by:
+            if name in self.checks:
+                self._settle(self.checks[name])
+                causes += self.blamed[name]
+        return list(dict.fromkeys(causes))
+
+    def _explain(self, check: Check, causes: list[str]) -> None:
+        self._record(check, "explained", ", ".join(causes))
+        self.blamed[check.name] = causes
+
+    def _record(self, check: Check, status: Status, reason: str = "") -> None:
+        self.results[check.name] = Result(check.name, check.stage, status, reason)
+
+    def _call(self, check: Check) -> list[Finding]:
+        try:
+            found = check.function(self.probe, **self.thresholds.get(check.name, {}))
+            findings = [replace(finding, check=check.name) for finding in found or ()]
+        except Skip as reason:
+            self._record(check, "skipped", str(reason))
+            return []
+        except UserError:  # unreadable data is no fault of the check
+            raise
+        except Exception as exception:
+            return [replace(self._finding_for(check, exception), check=check.name)]
+        self._record(check, "failed" if findings else "passed")
+        return findings
+
+    def _finding_for(self, check: Check, exception: Exception) -> Finding:
+        """A plain assert in the check itself is its verdict. Any other exception is a crash."""
+        frame = traceback.extract_tb(exception.__traceback__)[-1]
+        where = f"{frame.filename}:{frame.lineno}"
+        if isinstance(exception, AssertionError) and frame.name == check.name:
+            self._record(check, "failed")
+            return error(str(exception) or frame.line or "an assert failed", where)
+        self._record(check, "crashed", "".join(traceback.format_exception(exception)))
+        message = f"the check crashed, so it checked nothing: {type(exception).__name__}: {exception}"
+        return warning(message, where, "fix the check, or ignore it by name")
