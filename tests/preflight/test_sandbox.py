@@ -132,7 +132,7 @@ def test_millions_of_items_are_neither_visited_nor_copied():
 
 def test_a_bushy_data_set_is_visited_only_in_part():
     documents = [[[word] for word in range(250)] for _ in range(250)]
-    assert len(reachable(documents)) < 21_000
+    assert len(reachable(documents)) < 6_000
 
 
 def test_a_librarys_object_that_talks_to_a_thread_is_left_alone():

@@ -11,7 +11,7 @@ import sysconfig
 import threading
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
@@ -23,9 +23,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 WIDEST = 256  # a container with more items is a store of examples, and its items are not visited
-MOST_OBJECTS = 20_000  # besides the model's own layers; this bounds the search to some hundredths of a second
+MOST_OBJECTS = 5_000  # besides the model's layers and their attributes; more would add tenths of a second
 
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
+PLAIN_CONTAINERS = {*CONTAINERS, OrderedDict}
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 CONSTANTS = (str, bytes, int, float, complex, np.generic, types.NoneType, types.BuiltinFunctionType)
 PROCESS_WIDE = (types.ModuleType, logging.Logger, weakref.WeakSet, weakref.WeakKeyDictionary)
@@ -46,6 +47,17 @@ def is_a(item: Any, kinds: type | tuple[type, ...]) -> bool:
     return issubclass(type(item), kinds)
 
 
+def is_empty(item: Any) -> bool:
+    """Whether this is a plain container with nothing in it. Every layer has a dozen, for its hooks."""
+    return type(item) in PLAIN_CONTAINERS and not item
+
+
+def registered(module: nn.Module, *tables: str) -> list[Any]:
+    """What a layer has in some of torch's own tables, even if it overrides `children` or `parameters`."""
+    own = attributes(module)
+    return [value for table in tables for _, value in own.get(table, {}).items()]
+
+
 def reachable(*roots: Any) -> list[Any]:
     """The objects that `roots` hold, nearest first: in attributes, containers, closures and the user's globals.
 
@@ -53,10 +65,12 @@ def reachable(*roots: Any) -> list[Any]:
     left out with all that it holds. Rolling back only its Python half would break it.
     """
     found, holders = _search(roots, avoid=())
-    connected = {id(owner) for item in found if is_a(item, CONNECTIONS) for owner in _owners(item, holders)}
+    kinds = {kind for kind in set(map(type, found)) if issubclass(kind, CONNECTIONS)}
+    connections = [item for item in found if type(item) in kinds]
+    connected = {id(owner) for connection in connections for owner in _owners(connection, holders)}
     if connected:
         found, _ = _search(roots, avoid=connected - set(map(id, roots)))
-    return [item for item in found if not is_a(item, CONNECTIONS)]
+    return [item for item in found if type(item) not in kinds]
 
 
 def _search(roots: tuple[Any, ...], avoid: Collection[int]) -> tuple[list[Any], dict[int, Any]]:
@@ -76,8 +90,8 @@ def _search(roots: tuple[Any, ...], avoid: Collection[int]) -> tuple[list[Any], 
     for item in found:
         if is_a(item, nn.Module):
             add(_held_by(item), item)
-            add(list(attributes(item).get("_modules", {}).values()), item)
-        elif budget > 0:
+            add(registered(item, "_modules", "_parameters", "_buffers"), item)
+        elif budget > 0 and not is_empty(item):
             known = len(found)
             add(_held_by(item), item)
             budget -= len(found) - known
@@ -100,7 +114,7 @@ def _owners(connection: Any, holders: dict[int, Any]) -> Iterator[Any]:
 
 def _held_by(item: Any) -> list[Any]:
     kind = type(item)
-    if kind in CONTAINERS:
+    if kind in PLAIN_CONTAINERS:
         return _items(item)
     if issubclass(kind, CODE):
         return _held_by_code(item)

@@ -15,8 +15,8 @@ from torch.nn.parameter import is_lazy
 from ..core.modes import modes_kept
 from ..core.seeding import random_state_kept
 from ..core.wrappers import PARALLEL_WRAPPERS
-from .reach import attributes, is_a, reachable
-from .snapshots import Restore, Snapshots, can_be_written, remember_array, remember_tensor
+from .reach import attributes, is_a, is_empty, reachable, registered
+from .snapshots import Restore, Snapshots, can_be_written, empty_again, remember_array, remember_tensor
 
 __all__ = ["gradients_kept", "reachable", "sandbox", "state_kept"]
 
@@ -83,11 +83,7 @@ def _protect(undo: ExitStack, objects: list[Any], extra: list[Tensor], leave: Co
     _run_plainly(undo)
     undo.enter_context(gradients_kept(leaves))
     undo.callback(_set_requires_grad, {tensor: tensor.requires_grad for tensor in leaves})
-    snapshots = Snapshots()
-    for item in objects:
-        if id(item) not in leave and not is_a(item, (Tensor, np.ndarray)):
-            for restore in snapshots.of(item):
-                undo.callback(restore)
+    _protect_objects(undo, [item for item in objects if id(item) not in leave])
 
     early: list[Restore] = []
     for item in values:
@@ -115,6 +111,18 @@ def _protect(undo: ExitStack, objects: list[Any], extra: list[Tensor], leave: Co
     return rewind
 
 
+def _protect_objects(undo: ExitStack, objects: list[Any]) -> None:
+    snapshots = Snapshots()
+    empty: list[Any] = []  # most of them are, so they share one callback
+    undo.callback(empty_again, empty)
+    for item in objects:
+        if is_empty(item):
+            empty.append(item)
+        elif not is_a(item, (Tensor, np.ndarray)):
+            for restore in snapshots.of(item):
+                undo.callback(restore)
+
+
 def _run_plainly(undo: ExitStack) -> None:
     """Eager, quiet and with gradients on, whatever the caller's context."""
     undo.enter_context(random_state_kept())
@@ -128,9 +136,9 @@ def _run_plainly(undo: ExitStack) -> None:
 def _held_directly(modules: list[nn.Module]) -> Iterator[Any]:
     """The parameters, buffers, and other tensors and arrays of these layers, which are kept whatever their size."""
     for module in modules:
-        own = attributes(module)
-        for group in (own.get("_parameters", {}), own.get("_buffers", {}), own):
-            yield from (value for _, value in group.items() if is_a(value, (Tensor, np.ndarray)))
+        for value in (*registered(module, "_parameters", "_buffers"), *attributes(module).values()):
+            if is_a(value, (Tensor, np.ndarray)):
+                yield value
 
 
 def _within_budget(values: list[Any]) -> Iterator[Any]:

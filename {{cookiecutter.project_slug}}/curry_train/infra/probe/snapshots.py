@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .reach import CONTAINERS, GENERATORS, attributes, is_a, is_users, named_globals, slot_values
+from .reach import GENERATORS, PLAIN_CONTAINERS, attributes, is_a, is_users, named_globals, slot_values
 
 Restore = Callable[[], None]
 
@@ -37,7 +37,7 @@ class Snapshots:
         kind = type(item)
         if issubclass(kind, MUTABLE_CONTAINERS):
             yield self._container(item)
-        if kind in CONTAINERS or kind is OrderedDict:
+        if kind in PLAIN_CONTAINERS:
             return
         if issubclass(kind, type):
             if is_users(item.__module__):
@@ -62,6 +62,12 @@ class Snapshots:
                 return partial(_cut_back, container, base, length)
             self.items_left -= length
         return partial(_refill, container, base, _contents(container, base))
+
+
+def empty_again(containers: list[Any]) -> None:
+    for container in containers:
+        if container:
+            container.clear()
 
 
 def _contents(container: Any, base: Any) -> list[Any]:
