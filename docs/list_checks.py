@@ -1,26 +1,33 @@
-"""Writes docs/checks.md from the code: make docs"""
+"""Prints the project's docs/checks.md, the index of the built-in checks: make docs"""
 
 import inspect
 from itertools import groupby
 
+from curry_train.infra.findings import Check
 from curry_train.infra.preflight import STAGE_1, STAGE_2
 
 INTRODUCTION = """# The checks
 
-Generated from the code by `make docs`. They run in this order, except that a check waits for any that could explain
-its finding. [Preflight](preflight.md) says how to ignore one, change its thresholds or add your own.
+Each page says why a check matters, shows a bad and a good example, and gives its thresholds. The checks run in this
+order, except that one waits for any that could explain its finding. [Preflight](preflight.md) says how to add your own.
 """
+STAGES = {"Stage 1: can it take a step?": STAGE_1, "Stage 2: will it learn what it should?": STAGE_2}
+
+
+def first_line(documented: object) -> str:
+    return (inspect.getdoc(documented) or "").partition("\n")[0]
+
+
+def row(check: Check) -> str:
+    return f"| [`{check.name}`](checks/{check.name}.md) | {first_line(check.function)} |"
 
 
 def page() -> str:
     lines = [INTRODUCTION]
-    for module, checks in groupby(STAGE_1 + STAGE_2, key=lambda check: inspect.getmodule(check.function)):
-        lines += [f"## `{str(module and module.__name__).rpartition('.')[2]}.py`\n", f"{module.__doc__}\n"]
-        lines += ["| Check | Stage | Finds | Thresholds |", "|---|---|---|---|"]
-        for check in checks:
-            thresholds = ", ".join(f"`{name}={value:g}`" for name, value in check.thresholds.items())
-            lines.append(f"| `{check.name}` | {check.stage} | {check.function.__doc__} | {thresholds} |")
-        lines.append("")
+    for title, checks in STAGES.items():
+        lines.append(f"## {title}\n")
+        for module, topic in groupby(checks, key=lambda check: inspect.getmodule(check.function)):
+            lines += [first_line(module) + "\n", "| Check | Finds |", "|---|---|", *map(row, topic), ""]
     return "\n".join(lines)
 
 
