@@ -8,7 +8,7 @@ from torch import nn
 from ..findings import Finding, Findings, check, error, warning
 from ..probe import Probe
 from ..probe.experience import all_trained, is_untrained
-from ..probe.trace import NORMS, Op
+from ..probe.ops import NORMS, Op
 from ..probe.weights import looks_trained
 
 ACTIVATIONS = {"relu", "leaky_relu", "gelu", "silu", "tanh"}

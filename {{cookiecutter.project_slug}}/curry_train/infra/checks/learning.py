@@ -5,11 +5,9 @@ import math
 from ..findings import Findings, Skip, check, error, warning
 from ..probe import Probe
 from ..probe.experience import trained_weights
-from ..probe.loss_curves import divergence, least_loss
+from ..probe.loss_curves import adam_losses, divergence, least_loss
 from ..probe.step_sizes import peak_rate
 from .causes import BAD_GRADIENTS
-
-ADAM_DROP = 0.5  # where the probe's own run with Adam stops, so that asking for it again costs nothing
 
 # Each of these is reason enough for a model not to fit.
 OBSTACLES = (
@@ -54,7 +52,7 @@ def overfit_one_batch(probe: Probe, least_drop: float = 0.2) -> Findings:
     if probe.costly_to_fit and losses[-1] < losses[0]:
         raise Skip("the model is too costly to train far here, and its loss does fall")
 
-    losses = probe.overfit(False, max(ADAM_DROP, least_drop)).losses
+    losses = adam_losses(probe, least_drop)
     probe.measurements["overfit"] = losses
     if _falls(losses, least_drop) or _nears_its_floor(probe, losses, least_drop):
         return

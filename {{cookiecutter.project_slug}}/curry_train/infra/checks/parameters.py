@@ -65,7 +65,8 @@ def _dropped(probe: Probe, weights: set[Tensor]) -> Findings:
 
 def _never_used(probe: Probe, weights: set[Tensor]) -> Findings:
     weights = weights - trained_weights(probe)
-    is_running_average = are_copies(probe.gradients, weights)  # of all that trains, kept for evaluation
+    # A copy of all that trains is a running average, kept for evaluation.
+    is_running_average = probe.gradients and are_copies(probe.gradients, weights)
     if not weights or is_running_average:
         return
     report = warning if all(_may_be_optional(probe, weight) for weight in weights) else error
@@ -98,7 +99,7 @@ def not_in_optimizer(probe: Probe) -> Findings:
 def _left_out(probe: Probe, missing: set[Tensor], held: set[Tensor], owned: set[Tensor]) -> Finding:
     message = f"{len(missing)} of the model's {len(owned)} parameters get gradients but are not in the optimizer"
     where = _names(probe, missing)
-    stale = held - owned - set(probe.gradients)
+    stale = held - owned - set(probe.gradients) - probe.outside
     if stale:
         message += f", which holds {len(stale)} stale ones instead"
         return error(message, where, "create the optimizer after the last copy or replacement of a layer")

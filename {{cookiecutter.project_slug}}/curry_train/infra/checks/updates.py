@@ -59,7 +59,7 @@ def learning_rate_zero(probe: Probe) -> Findings:
     # The rate before the scheduler's first step lasts for one update only.
     peaks = [max(group_rates[1:] or group_rates) for group_rates in rates_by_group(probe)]
     groups = probe.optimizer.param_groups
-    stalled = [index for index, group in enumerate(groups) if peaks[index] <= 0 and _needs_a_rate(group)]
+    stalled = [index for index, group in enumerate(groups) if peaks[index] <= 0 and _needs_a_rate(probe, group)]
     if stalled:
         message = "the learning rate is zero"
         if len(rates) > 1:
@@ -72,9 +72,10 @@ def learning_rate_zero(probe: Probe) -> Findings:
         yield warning(message, type(probe.scheduler).__name__, help)
 
 
-def _needs_a_rate(group: dict[str, Any]) -> bool:
-    """Some optimizers find their own rate, and a frozen group needs none."""
-    return group.get("lr") is not None and any(weight.requires_grad for weight in group["params"])
+def _needs_a_rate(probe: Probe, group: dict[str, Any]) -> bool:
+    """Some optimizers find their own rate, and a group that this step does not train needs none."""
+    trains = any(weight.requires_grad and weight not in probe.outside for weight in group["params"])
+    return trains and group.get("lr") is not None
 
 
 def _collapses(rates: list[list[float]], peak: float) -> bool:

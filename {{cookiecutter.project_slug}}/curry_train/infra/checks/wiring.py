@@ -5,8 +5,8 @@ from ..findings import Findings, check, error, warning
 from ..probe import Probe
 from ..probe.dependence import dropout_in_eval, ignored_inputs, linear_stack, mixing
 from ..probe.model_call import baseline
+from ..probe.ops import RECURRENT
 from ..probe.padding import ignored_masks
-from ..probe.trace import RECURRENT
 from .causes import BLOCKED_SIGNAL, BROKEN_FORWARD
 
 # These mix examples only when the axes are confused. A mean or a softmax over the batch may be meant.

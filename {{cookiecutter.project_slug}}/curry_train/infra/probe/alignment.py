@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..core.batches import fields, transform
 from ..findings import Skip
-from . import Probe, measurement
 from .differences import Watch, first_difference, swap
+from .experiments import Probe, measurement
 from .rounding import differ, finest_precision, widened
 from .terms import Term, find_terms
 from .trace import Trace
@@ -159,7 +159,7 @@ def is_also_encoded(probe: Probe, alignment: Alignment) -> bool:
 def _first_to_feel(probe: Probe, alignment: Alignment, changed: slice, observed: slice) -> str:
     """Change the input at some positions. If the predictions at others change, name the first place that feels it."""
     batch = probe.few(EXAMPLES_TO_CHANGE) if alignment.axis else probe.batch
-    batch = transform(partial(widened, probe), batch)
+    batch = transform(partial(widened, probe.model), batch)
     field = fields(batch)[alignment.source]
     other_batch = transform(swap(field, _altered(field, alignment, changed)), batch)
     original = partial(_predictions, probe, alignment, observed, batch)
@@ -169,7 +169,7 @@ def _first_to_feel(probe: Probe, alignment: Alignment, changed: slice, observed:
         along_time = output.ndim > 2 and output.shape[alignment.axis] == alignment.length
         return output.select(alignment.axis, observed.stop - 1) if along_time else None
 
-    with probe.inference(), finest_precision(probe):
+    with probe.inference(), finest_precision(probe.model):
         before = original()
         if not differ(before, altered()):
             return ""

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ..core.batches import fields
 from ..findings import Skip
-from . import Probe, measurement
 from .differences import first_difference, swap
+from .experiments import Probe, measurement
 from .model_call import FEW_EXAMPLES, Change, ModelCall, baseline, unchanged
+from .ops import RECURRENT, Op
 from .rounding import differ
 from .routing import routes
-from .trace import RECURRENT, Op, Trace
+from .trace import Trace
 
 NOISE = ("randn", "normal", "randint")  # draws that a model makes on purpose, such as a VAE's
 NONLINEAR = RECURRENT | {"relu", "gelu", "silu", "tanh", "softmax"}  # whatever their arguments: no need to measure
@@ -99,7 +100,7 @@ def _require_separate_examples(call: ModelCall, base: Trace) -> None:
     if count < 2 or links_rows:
         raise Skip("the batch is not a stack of several examples")
     needs_every_row = count > FEW_EXAMPLES
-    tensors = [*given, *call.probe.model.buffers()]
+    tensors = [*given, *call.model.buffers()]
     if needs_every_row and any(tensor.is_sparse or tensor.shape == (count, count) for tensor in tensors):
         raise Skip("the examples are nodes of one graph")
     if any(op.name == "batch_norm" and op.kwargs.get("training") for op in base.ops):

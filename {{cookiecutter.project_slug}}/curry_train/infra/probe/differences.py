@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .ops import Op
 from .rounding import differ
-from .trace import Op
 
 Watch = Callable[[Op], None]
 Run = Callable[[Watch], Any]  # runs the code, and shows each operation to the watcher

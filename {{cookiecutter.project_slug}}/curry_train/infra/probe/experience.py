@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from . import Probe, measurement
-from .trace import Op
+from .experiments import Probe, measurement
+from .ops import Op
 from .weights import plainly_trained
 
 BEATS_CHANCE = 0.7  # of the uninformed loss; a random start does not get below this

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from . import Probe, measurement
+from .experiments import ZERO_WEIGHT_NOISE, Probe, measurement
+from .ops import Op
 from .rounding import finest_precision
 from .routing import routes
-from .trace import Op
 
 # Experts and dropped layers take turns, so one batch does not show that a weight is never reached.
 FURTHER_BATCHES = 12
-FURTHER_COSTLY_BATCHES = 3
-WAKING_STD = 0.05  # the noise that stands in for training in a weight that starts at zero
+FEW_FURTHER_BATCHES = 3  # where each is costly, or only has to confirm the first
 
 
 def weights_of(ops: Iterable[Op]) -> set[Tensor]:
@@ -32,7 +31,7 @@ class Strays:
 
 @measurement
 def stray_weights(probe: Probe) -> Strays | None:
-    tensors = set(probe.leaves) - set(probe.model.parameters()) - set(probe.optimized)
+    tensors = set(probe.leaves) - set(probe.model.parameters()) - set(probe.optimized) - probe.outside
     # What the step itself marks, such as the zero that a sum of losses starts from, is no weight.
     tensors -= {op.args[0] for op in probe.trace.ops if op.name == "requires_grad" and op.args}
     if not tensors:
@@ -59,12 +58,13 @@ class Unreached:
 def unreached_parameters(probe: Probe) -> Unreached:
     used = weights_of(probe.trace.used)
     missing: set[Tensor] = {p for p in probe.model.parameters() if p.requires_grad and p not in probe.gradients}
+    missing -= probe.outside
     if probe.optimized:
         missing &= set(probe.optimized)  # the rest are frozen in effect, as a teacher is
     missing -= probe.trained - used  # a loaded model may bring parts that this task has no use for
 
     path_varies = routes(probe.trace)
-    batches = FURTHER_COSTLY_BATCHES if probe.costly else FURTHER_BATCHES
+    batches = FEW_FURTHER_BATCHES if probe.costly else FURTHER_BATCHES
     for run in probe.other_runs(batches if missing else 0):
         reached = set(probe.gradient_norms(run)) if run.result.requires_grad else set()
         if reached != set(probe.gradients):
@@ -125,16 +125,16 @@ def fed_in_time(probe: Probe) -> set[Tensor]:
         woken.update(waking)
         for weight in probe.parameters.values():  # in a fixed order, so that each gets the same noise every time
             if weight in waking:
-                weight.data.normal_(std=WAKING_STD)
+                weight.data.normal_(std=ZERO_WEIGHT_NOISE)  # in place of training
         torch.clear_autocast_cache()
         return bool(waking)
 
     try:
         wake()
-        with finest_precision(probe):  # small gradients underflow in float16
+        with finest_precision(probe.model):  # so that no small gradient rounds to zero
             for count, run in enumerate(probe.other_runs(FURTHER_BATCHES), start=1):
                 fed |= {p for p, norm in probe.gradient_norms(run).items() if norm}
-                if not wake() and count >= FURTHER_COSTLY_BATCHES:
+                if not wake() and count >= FEW_FURTHER_BATCHES:
                     break
     finally:
         for weight in woken:

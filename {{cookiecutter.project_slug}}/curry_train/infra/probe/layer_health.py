@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from . import Probe, measurement
+from .experiments import Probe, measurement
+from .ops import Op
 from .rounding import HALF_TOLERANCE, unrounded_trace
 from .summary import dead_share, rms
-from .trace import Op, Trace
+from .trace import Trace
 
 FEWEST_ROWS = 16  # on fewer, healthy units are off for all of them by chance
 FEWEST_UNITS = 8  # and a share of fewer units, or of fewer keys, is mostly noise
@@ -27,8 +28,12 @@ class Reading:
 
 
 def fresh_layers(probe: Probe, trace: Trace) -> list[Op]:
-    """The layers that lead to the loss, but for those that are declared to be trained."""
-    return [op for op in trace.layers if op.sample is not None and probe.is_fresh(op)]
+    """The layers that lead to the loss, but for those that are declared trained or belong to another phase."""
+    return [op for op in trace.layers if op.sample is not None and _is_judged(probe, op)]
+
+
+def _is_judged(probe: Probe, op: Op) -> bool:
+    return probe.is_fresh(op) and probe.outside.isdisjoint(op.weights)
 
 
 @measurement
@@ -104,7 +109,7 @@ def dead_layers(probe: Probe, share: float) -> list[DeadLayer]:
 def _dead_in(probe: Probe, trace: Trace, share: float) -> list[DeadLayer]:
     found = []
     for op in trace.used:
-        if op.sample is None or op.gradient is None or not probe.is_fresh(op):
+        if op.sample is None or op.gradient is None or not _is_judged(probe, op):
             continue
         rows, units = op.sample.shape
         if rows < FEWEST_ROWS or units < FEWEST_UNITS:

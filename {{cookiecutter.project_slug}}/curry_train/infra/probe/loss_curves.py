@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from . import Probe, measurement
 from .experience import beats_chance, chance_loss, trained_weights
+from .experiments import ADAM_DROP, Probe, measurement
 
 SMALLEST_SCALE = 1e-2  # a loss near zero can grow tenfold and still be small
 # A trained model has diverged once it has lost what it knew: it is behind chance, and well above where it began.
@@ -50,6 +50,11 @@ def _blows_up(probe: Probe, losses: list[float], growth: float, hardest_batch: f
     else:
         limit = growth * max(chance, abs(probe.loss), start, SMALLEST_SCALE)
     return not all(loss < limit for loss in losses)  # NaN is not below any limit
+
+
+def adam_losses(probe: Probe, drop: float) -> list[float]:
+    """The losses as Adam overfits a few examples, until they have fallen by this share or more."""
+    return probe.overfit(False, max(ADAM_DROP, drop)).losses  # other checks share the run that goes to ADAM_DROP
 
 
 @measurement

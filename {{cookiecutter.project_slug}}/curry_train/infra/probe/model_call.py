@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from ..core.batches import fields, size, take, transform
 from ..core.seeding import seed_all
 from ..findings import Skip
-from . import Probe, measurement
 from .differences import Watch
+from .experiments import Probe, measurement
+from .ops import Op
 from .rounding import finest_precision, widened
-from .trace import Op, Trace
+from .trace import Trace
 
 # Few, to be quick; and odd, so that no other axis is likely to have the same length.
 FEW_EXAMPLES = 7
@@ -30,8 +31,8 @@ def unchanged(tensor: Tensor) -> Tensor:
 class ModelCall:
     """Run it inside `probe.inference()`."""
 
-    probe: Probe
-    module: nn.Module
+    model: nn.Module
+    module: nn.Module  # the model, or the part of it that the step calls
     arguments: Any  # (args, kwargs)
 
     @property
@@ -49,8 +50,8 @@ class ModelCall:
         arguments = transform(lambda tensor: change(tensor).clone(), self.arguments)
         args, kwargs = arguments
         seed_all(seed)
-        with finest_precision(self.probe):
-            trace = Trace(self.probe.model, arguments, watch, samples=False)
+        with finest_precision(self.model):
+            trace = Trace(self.model, arguments, watch, samples=False)
             trace.record(lambda: self.module(*args, **kwargs))
         if trace.failure:
             raise Skip("the model cannot run on changed inputs in eval mode")
@@ -85,16 +86,20 @@ class ModelCall:
 @measurement
 def baseline(probe: Probe) -> tuple[ModelCall, Trace]:
     """The step's first call of the model, on a few examples if it allows that, and its trace in eval mode."""
-    for module, args, kwargs in probe.trace.calls:
-        if size((args, kwargs)) and next(module.parameters(), None) is not None:
-            break
-    else:
-        raise Skip("the step calls no module of the model")
-    arguments = transform(lambda tensor: widened(probe, tensor.detach()), (args, kwargs))
+    module, arguments = _first_call(probe)
+    arguments = transform(lambda tensor: widened(probe.model, tensor.detach()), arguments)
     few = take(arguments, FEW_COSTLY_EXAMPLES if probe.costly else FEW_EXAMPLES)
     with probe.inference():
         with suppress(Skip):
-            call = ModelCall(probe, module, few)
+            call = ModelCall(probe.model, module, few)
             return call, call.run()
-        call = ModelCall(probe, module, arguments)
+        call = ModelCall(probe.model, module, arguments)
         return call, call.run()
+
+
+def _first_call(probe: Probe) -> tuple[nn.Module, Any]:
+    for module, args, kwargs in probe.trace.calls:
+        has_weights_of_this_phase = any(weight not in probe.outside for weight in module.parameters())
+        if has_weights_of_this_phase and size((args, kwargs)):
+            return module, (args, kwargs)
+    raise Skip("the step calls no module of the model")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..core.batches import size, transform
-from . import Probe, measurement
 from .alignment import commonest
+from .experiments import Probe, measurement
 from .rounding import differ, finest_precision
 from .terms import Term
 
@@ -126,7 +126,7 @@ def _changes_the_loss(probe: Probe, padding: Padding) -> bool:
             return alone(tensor).index_select(1, real.to(tensor.device))
         return alone(tensor)
 
-    with probe.inference(), finest_precision(probe):
+    with probe.inference(), finest_precision(probe.model):
         with_padding = probe.run(transform(alone, batch))
         without = probe.run(transform(unpadded, batch))
     if with_padding.failure or without.failure:  # it needs its full length, so every position counts

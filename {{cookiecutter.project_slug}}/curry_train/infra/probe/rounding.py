@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ..core.batches import device_of
-from . import Probe, measurement
+from .experiments import Probe, measurement
 from .trace import Trace
 
 HALF = (torch.float16, torch.bfloat16)
@@ -29,29 +29,29 @@ def differ(a: Tensor, b: Tensor) -> bool:
     return bool((a - b).abs().max() > tolerance * a.abs().max())
 
 
-@measurement
-def half_weights(probe: Probe) -> torch.dtype | None:
+def half_weights(model: nn.Module) -> torch.dtype | None:
     """The half-precision type that some of the model's weights are stored in, if any are."""
-    return next((weight.dtype for weight in probe.model.parameters() if weight.dtype in HALF), None)
+    return next((weight.dtype for weight in model.parameters() if weight.dtype in HALF), None)
 
 
-def widened(probe: Probe, tensor: Tensor) -> Tensor:
+def widened(model: nn.Module, tensor: Tensor) -> Tensor:
     """An input in the type that the weights need once autocast is off."""
-    if tensor.dtype in HALF and not half_weights(probe):
+    if tensor.dtype in HALF and not half_weights(model):
         return tensor.float()
     return tensor
 
 
 @contextmanager
-def finest_precision(probe: Probe) -> Iterator[None]:
+def finest_precision(model: nn.Module) -> Iterator[None]:
     """Compute as precisely as the weights allow, even in a step that turns autocast on."""
-    device = device_of(probe.model).type
+    device = device_of(model).type
     if not torch.amp.is_autocast_available(device):
         yield
         return
-    if half_weights(probe):
+    half = half_weights(model)
+    if half:
         # There is nothing finer to be had, and the model may need autocast to match its inputs to its weights.
-        with torch.autocast(device, half_weights(probe)):
+        with torch.autocast(device, half):
             yield
         return
 
@@ -62,18 +62,12 @@ def finest_precision(probe: Probe) -> Iterator[None]:
         yield
 
 
-def autocasts(probe: Probe) -> bool:
-    """Whether the step computes in half precision from weights that are more precise."""
-    outputs = [op.out for op in probe.trace.tail if isinstance(op.out, Tensor)]
-    return any(output.dtype in HALF for output in outputs) and not half_weights(probe)
-
-
 @measurement
 def unrounded_trace(probe: Probe) -> Trace:
     """The first step, forward and backward, with autocast off. Small values round to zero under it."""
-    if not autocasts(probe):
+    if not any(op.autocast for op in probe.trace.layers) or half_weights(probe.model):
         return probe.trace
-    with finest_precision(probe):
+    with finest_precision(probe.model):
         trace = probe.run(probe.batch, samples=True)
     if trace.failure:
         return probe.trace

@@ -3,7 +3,8 @@
 Such a model may leave weights idle on one batch, and its examples and positions may compete for the experts.
 """
 
-from .trace import Op, Trace
+from .ops import Op
+from .trace import Trace
 
 CHOICES = {"topk", "argmax", "argmin", "argsort", "sort", "multinomial", "nonzero"}
 EXTREMES = {"max", "min"}  # these pool as often as they choose

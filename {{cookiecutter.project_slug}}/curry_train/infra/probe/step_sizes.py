@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from . import Probe, measurement
 from .experience import chance_loss
+from .experiments import Probe, measurement
 from .rounding import HALF
 from .summary import rms
 

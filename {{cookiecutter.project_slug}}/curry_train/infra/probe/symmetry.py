@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from . import Probe, measurement
+from .experiments import Probe, measurement
 from .gradient_flow import fed_in_time
 from .layer_health import fresh_layers
-from .trace import LOOKUPS
+from .ops import LOOKUPS
 from .trial import has_twin_units
 
 ROWS = 0  # where the units of most layers lie
