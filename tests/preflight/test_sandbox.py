@@ -172,3 +172,10 @@ def test_state_kept_keeps_only_the_parameters_values():
     assert not any(module.training or module._forward_pre_hooks for module in model.modules())
     assert not task.steps and torch.get_rng_state().equal(random_state)
     assert model(torch.randn(8, 3)).shape == (8, 2)
+
+
+def test_a_lazy_parameter_that_only_the_step_holds_is_lazy_again():
+    weight = nn.UninitializedParameter()
+    with sandbox(nn.Module(), [weight], None):
+        weight.materialize([3])
+    assert nn.parameter.is_lazy(weight)

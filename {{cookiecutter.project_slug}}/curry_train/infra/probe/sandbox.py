@@ -144,10 +144,16 @@ def _held_directly(modules: list[nn.Module]) -> Iterator[Any]:
 def _within_budget(values: list[Any]) -> Iterator[Any]:
     bytes_left = MOST_BYTES
     for item in values:
-        size = item.nbytes if is_a(item, np.ndarray) else item.numel() * item.element_size()
+        size = _bytes(item)
         if size <= bytes_left:
             bytes_left -= size
             yield item
+
+
+def _bytes(item: Any) -> int:
+    if is_a(item, np.ndarray):
+        return item.nbytes
+    return 0 if is_lazy(item) else item.numel() * item.element_size()
 
 
 def _set_requires_grad(flags: dict[Tensor, bool]) -> None:
