@@ -78,7 +78,7 @@ def classifier_reads_the_first_recurrent_step():
     return setup(model, rows())
 
 
-@fault("ignored_input", missed="vanishing_signal fires, but the output is constant at any weights")
+@fault("ignored_input")
 def class_token_read_from_a_causal_encoder():
     def run(m, x):
         return m.head(m.rnn(torch.cat([m.token.expand(len(x), 1, 8), x], 1))[0][:, 0])
