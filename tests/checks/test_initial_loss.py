@@ -75,8 +75,9 @@ def test_the_loss_that_is_reported_for_a_rare_target_is_that_of_all_the_data(see
     model = nn.Linear(8, 1)
     model.weight.data *= 0.5
     figures = judged(model, x, y, F.mse_loss, batch_size, shuffle=False).measurements["init_loss"]
-    assert figures["expected"] == pytest.approx(float(y.square().mean()), rel=0.05)
-    assert figures["measured"] == pytest.approx(F.mse_loss(model(x), y).item(), rel=0.2)
+    # The first batch alone gives 0.01 for this 1. A sample within a fifth of the data's mean is taken as it is.
+    assert figures["expected"] == pytest.approx(float(y.square().mean()), rel=0.25)
+    assert figures["measured"] == pytest.approx(F.mse_loss(model(x), y).item(), rel=0.25)
 
 
 @pytest.mark.parametrize("seed", range(3))

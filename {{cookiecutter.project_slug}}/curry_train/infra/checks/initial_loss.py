@@ -22,8 +22,9 @@ TRAINED_SLACK = 5  # trained features can be large, and a new head on them soon 
 HEAVY_TAIL = 3  # standard deviations to the targets that make up the variance; a normal has 1.7
 WITHIN_TAIL = 0.5  # scores below this share of those targets are not too large for them
 RAREST_PRIOR = 1e-3  # detectors start at a probability of 0.01, whatever the true share of positives
+EVEN_ODDS = 0.5
 EXPLOSION = 30  # growth from the first layer to the last hidden one that no head can be blamed for
-MOSTLY = 0.8  # of the excess loss, for the bias to be its cause
+MOSTLY = 0.8  # of the excess loss, or of the scores, for the bias to account for it
 VISIBLE_BIAS = 0.3  # of the scores' size; with a smaller bias, a constant offset comes from the features
 
 
@@ -100,7 +101,7 @@ def _has_uninformed_level(term: Term) -> bool:
 
 def _compare(probe: Probe, term: Term, levels: Levels) -> Comparison | None:
     """Choose the expected level. There is none for a density or a reward, whose zero means nothing."""
-    counts_from_zero = 0 < levels.blank < math.inf and levels.measured >= 0
+    counts_from_zero = math.isfinite(levels.blank) and levels.blank > 0 and levels.measured >= 0
     if not term.reduced and not counts_from_zero:
         return None
     classes = term.classes
@@ -127,7 +128,7 @@ def _starts_at_rare(probe: Probe, term: Term, levels: Levels) -> bool:
         return False
     sizes = sizes_of(probe, term)
     spread = target_spread(probe, term)
-    if spread is None or spread.mean >= 0.5 or sizes.bias < MOSTLY * sizes.scores:
+    if spread is None or spread.mean >= EVEN_ODDS or sizes.bias < MOSTLY * sizes.scores:
         return False
     start = term.average.float().sigmoid()
     return bool(start.min() >= RAREST_PRIOR and start.max() < spread.mean)
@@ -180,7 +181,7 @@ def _too_low(probe: Probe, comparison: Comparison) -> Finding | None:
     if not given_away and not _could_be_a_leak(probe, comparison):
         return None
     halfway = (term.own_loss + comparison.expected) / 2
-    if comparison.expected > 0 and loss_without_knowledge(probe, term) > halfway > term.own_loss:
+    if term.own_loss < halfway and loss_without_knowledge(probe, term) > halfway:
         return None  # the weights hold the knowledge, so they are trained
     help = "keep the target out of the inputs"
     if given_away:

@@ -4,15 +4,15 @@ import torch
 
 from ..findings import Finding, Findings, check, error, warning
 from ..probe import Probe
+from ..probe.ops import Op, tensors_in
 from ..probe.replays import LAYOUT, log_normalized_axes, meets_own_labels, pairs_that_count, share_on_class_axis
 from ..probe.terms import STOCK, Term
-from ..probe.trace import Op, tensors_in
 
 ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "truediv"}
 BROADCASTING = {*ARITHMETIC, *STOCK, "gaussian_nll_loss", "poisson_nll_loss"} - {"cross_entropy", "nll_loss"}
 ADD_AN_AXIS = {"unsqueeze", "getitem"}
 KEEP_CLASSES_APART = {*LAYOUT, "log_softmax", "getitem"}
-NEARLY_ALL = 0.9  # of the rows; a scrambled class axis leaves about one row in each number of classes right
+NEARLY_ALL = 0.9  # of the rows; a scrambled class axis leaves about one row in C right
 
 
 @check

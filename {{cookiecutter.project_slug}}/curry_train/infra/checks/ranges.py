@@ -4,10 +4,10 @@ import math
 
 from ..findings import Finding, Findings, check, error, warning
 from ..probe import Probe
-from ..probe.replays import Reach, is_cosine, last_change, reach_of_input, reach_of_scores, score_maker, sums_to_one
-from ..probe.targets import known_targets, share_outside
+from ..probe.ops import Op
+from ..probe.replays import Bounds, bounds_of_positive_input, bounds_of_scores, is_cosine, last_change, score_maker
+from ..probe.targets import share_outside, target_range, target_total
 from ..probe.terms import Term
-from ..probe.trace import Op
 
 # The losses that want targets of 1 or -1, and the position of that argument.
 SIGNED_TARGET = {
@@ -57,12 +57,10 @@ def _swapped(probe: Probe, term: Term) -> Finding | None:
 
 def _not_probabilities(probe: Probe, term: Term) -> Finding | None:
     if term.op.kwargs.get("log_target"):
-        return _not_logarithms(term)
-    targets = known_targets(probe, term)
-    low = float(targets.min())
-    high = float(targets.max())
+        return _not_logarithms(probe, term)
+    low, high = target_range(probe, term)
     if low >= -ROUNDING and high <= 1 + ROUNDING:
-        return _not_a_distribution(term)
+        return _not_a_distribution(probe, term)
     may_be_masked = not term.reduced or term.op.kwargs.get("weight") is not None
     outside = (term.target < -ROUNDING) | (term.target > 1 + ROUNDING)
     if may_be_masked and not term.pull[outside].any():
@@ -71,27 +69,24 @@ def _not_probabilities(probe: Probe, term: Term) -> Finding | None:
     return error(message, term.origin or term.op.where, "map the targets to 0..1, or to probabilities")
 
 
-def _not_logarithms(term: Term) -> Finding | None:
-    high = float(term.target.detach().max())
+def _not_logarithms(probe: Probe, term: Term) -> Finding | None:
+    _, high = target_range(probe, term)
     if high <= ROUNDING:
-        return _not_a_distribution(term)
+        return _not_a_distribution(probe, term)
     message = f"kl_div has log_target=True, but its targets are not log-probabilities: they reach {high:.3g}"
     return error(message, term.op.where, "pass log_target=False, or take their log_softmax")
 
 
-def _not_a_distribution(term: Term) -> Finding | None:
+def _not_a_distribution(probe: Probe, term: Term) -> Finding | None:
     if term.kind != "classes" or not term.reduced:
         return None
-    target = term.target.detach().float()
-    if term.op.kwargs.get("log_target"):
-        target = target.exp()
-    total = float(target.sum(term.axis).mean())
-    if abs(total - 1) <= SUM_SLACK:
+    total = target_total(probe, term)
+    if abs(total.over_classes - 1) <= SUM_SLACK:
         return None
-    if term.op.name == "kl_div" and any(sums_to_one(target, axis) for axis in range(1, target.ndim)):
+    if term.op.name == "kl_div" and total.is_one_on_some_axis:
         return None  # it works value by value, so the classes may lie on any axis
     return warning(
-        f"{term.name} needs a distribution over axis {term.axis}, but the targets sum to {total:.3g}",
+        f"{term.name} needs a distribution over axis {term.axis}, but the targets sum to {total.over_classes:.3g}",
         term.origin or term.op.where,
         "put the classes on that axis; for several labels an example, use a binary loss",
     )
@@ -113,7 +108,7 @@ def output_range(probe: Probe, unreachable: float = 0.05) -> Findings:
 
 
 def _bounded_log_rate(probe: Probe, loss: Op) -> Findings:
-    if reach_of_input(probe, loss).low >= 0:
+    if bounds_of_positive_input(probe, loss):
         activation = last_change(loss.parents[0]).name
         message = f"{loss.name} takes exp of a rate that {activation} has made positive, so it cannot go below 1"
         yield warning(message, loss.where, "pass log_input=False")
@@ -125,41 +120,41 @@ def _bounded_logits(probe: Probe, term: Term) -> Findings:
         message = "the logits are cosines, bounded to the range -1 to 1, so no prediction can be confident"
         yield warning(message, maker.where, "divide them by a temperature, such as 0.07")
         return
-    reach = reach_of_scores(probe, term)
-    if reach.low <= LOWEST_SQUASHED or reach.low == reach.high:
+    bounds = bounds_of_scores(probe, term)
+    if bounds.low <= LOWEST_SQUASHED or bounds.low == bounds.high:
         return
-    if reach.low >= 0 and reach.high > LARGE_LOGIT:
+    if bounds.low >= 0 and bounds.high > LARGE_LOGIT:
         limit = "be negative"
     else:
-        limit = f"leave the range {reach.low:.2g} to {reach.high:.3g}"
+        limit = f"leave the range {bounds.low:.2g} to {bounds.high:.3g}"
     message = f"the logits cannot {limit}: they pass through a {maker.name} activation"
     yield warning(message, maker.where, "remove the activation after the last layer")
 
 
 def _bounded_probabilities(probe: Probe, term: Term) -> Findings:
-    reach = reach_of_scores(probe, term)
-    if reach.low > 1 - CONFIDENT or reach.high < CONFIDENT:
-        message = f"the probabilities cannot leave the range {reach.low:.2g} to {reach.high:.2g}"
+    bounds = bounds_of_scores(probe, term)
+    if bounds.low > 1 - CONFIDENT or bounds.high < CONFIDENT:
+        message = f"the probabilities cannot leave the range {bounds.low:.2g} to {bounds.high:.2g}"
         yield warning(message, score_maker(term).where, "remove the activation after the last layer")
 
 
 def _bounded_values(probe: Probe, term: Term, unreachable: float) -> Findings:
-    reach = _limits(reach_of_scores(probe, term))
-    if reach == Reach():
+    bounds = _limits(bounds_of_scores(probe, term))
+    if bounds == Bounds():
         return
-    share = share_outside(probe, term, reach.low, reach.high)
+    share = share_outside(probe, term, bounds.low, bounds.high)
     if share > unreachable:
         maker = score_maker(term)
-        bounds = f"{reach.low:.3g} to {reach.high:.3g}"
+        ends = f"{bounds.low:.3g} to {bounds.high:.3g}"
         yield warning(
-            f"{share:.0%} of the targets are out of reach: {maker.name} bounds the output to {bounds}",
+            f"{share:.0%} of the targets are out of reach: {maker.name} bounds the output to {ends}",
             maker.where,
             "remove the activation after the last layer, or scale the targets into its range",
         )
 
 
-def _limits(reach: Reach) -> Reach:
-    """The reach, with each end that only shows how extreme the trial was made infinite."""
-    low = reach.low if reach.low > -UNBOUNDED else -math.inf
-    high = reach.high if reach.high < UNBOUNDED else math.inf
-    return Reach(low, high)
+def _limits(bounds: Bounds) -> Bounds:
+    """An end that only shows how extreme the made-up outputs were is no limit."""
+    low = bounds.low if bounds.low > -UNBOUNDED else -math.inf
+    high = bounds.high if bounds.high < UNBOUNDED else math.inf
+    return Bounds(low, high)

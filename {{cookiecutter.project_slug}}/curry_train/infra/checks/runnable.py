@@ -6,7 +6,8 @@ from ..core.errors import some
 from ..findings import Finding, Findings, check, error
 from ..probe import Probe
 from ..probe.failures import bad_index, graph_cut, raising_line
-from ..probe.trace import Op, Trace, tensors_in
+from ..probe.ops import Op, tensors_in
+from ..probe.trace import Trace
 
 
 @check(stage=1)

@@ -2,17 +2,17 @@
 
 from ..findings import Findings, check, error
 from ..probe import Probe
+from ..probe.ops import Op
 from ..probe.replays import (
-    Reach,
+    Bounds,
     always_sums_to_one,
+    bounds_of_positive_input,
+    bounds_of_scores,
     last_change,
     log_normalized_axes,
-    reach_of_input,
-    reach_of_scores,
     score_maker,
     sums_to_one,
 )
-from ..probe.trace import Op
 
 TAKE_LOG_PROBABILITIES = ("nll_loss", "kl_div", "ctc_loss")
 NEAR_THE_END = 0.01  # of 0..1; a sigmoid may be clamped by an epsilon
@@ -65,16 +65,18 @@ def softmax_on_many_labels(probe: Probe) -> Findings:
 def sigmoid_before_loss(probe: Probe) -> Findings:
     """Scores squashed into 0..1 go into a loss that expects logits."""
     for term in probe.terms:
-        if term.expects == "logits" and _spans_probabilities(reach_of_scores(probe, term)):
+        if term.expects == "logits" and _spans_probabilities(bounds_of_scores(probe, term)):
             message = f"{term.name} expects logits but was given probabilities: a sigmoid holds them within 0 to 1"
             yield error(message, score_maker(term).where, f"remove the sigmoid; {term.name} needs unbounded scores")
     for op in probe.trace.tail:
-        if op.name in ("sigmoid", "log_sigmoid") and _spans_probabilities(reach_of_input(probe, op)):
+        if op.name in ("sigmoid", "log_sigmoid") and _spans_probabilities(bounds_of_positive_input(probe, op)):
             yield error("a sigmoid is applied to probabilities from another sigmoid", op.where, "remove one of them")
 
 
-def _spans_probabilities(reach: Reach) -> bool:
-    return 0 <= reach.low < NEAR_THE_END and 1 - NEAR_THE_END < reach.high <= 1
+def _spans_probabilities(bounds: Bounds | None) -> bool:
+    if bounds is None or bounds.low < 0 or bounds.high > 1:
+        return False
+    return bounds.low < NEAR_THE_END and bounds.high > 1 - NEAR_THE_END
 
 
 @check(explained_by=["loss_over_one_class"])

@@ -55,7 +55,9 @@ def _imbalance_unknown(probe: Probe, term: Term, share_of_loss: float) -> Findin
         return None  # the weights make up for it
     labels = imbalance(probe, term)
     blank = math.log(term.classes)
-    if labels is None or labels.largest_share <= DOMINANT_SHARE or not 0 < labels.entropy < share_of_loss * blank:
+    if labels is None or labels.largest_share <= DOMINANT_SHARE:
+        return None
+    if not 0 < labels.entropy < share_of_loss * blank:
         return None
     # A first batch with several of the rare labels would hide a prior that is there.
     for measure in (first_levels, fair_levels):

@@ -31,14 +31,14 @@ MISSING_IDS = 0.3  # of their share in training; another topic keeps more of the
 FEWEST_SHARED = 3  # examples; one or two may be stray duplicates
 NATURAL_SLACK = 2  # times the rate at which training examples repeat
 OVERSAMPLED = 0.3  # a rate of repeats that validation would show too, if it were natural
-FEWEST_TO_SHOW_REPEATS = 50
-MANY_NEAR_COPIES = 0.25
+FEWEST_TO_SHOW_REPEATS = 50  # validation examples; fewer can all differ by chance
+MANY_NEAR_COPIES = 0.25  # of those tested; real data has a few near twins
 
 FEWEST_PER_CLASS = 10  # training examples on average; with fewer, the classes have a long tail
-FEWEST_TO_CORRELATE = 60  # validation examples
+FEWEST_TO_CORRELATE = 60  # validation examples; the correlations of fewer point anywhere
 FEWEST_OPPOSED = 2  # classes, since a wrong mapping swaps at least two
 PLAINLY_VISIBLE = 12  # times chance; validation could not miss a signal that strong
-SMALLEST_VISIBLE_CLASS = 15
+SMALLEST_VISIBLE_CLASS = 15  # examples; a smaller class can hide even a strong signal
 
 
 @check(explained_by=["data_not_finite", "sorted_data", "sampler_repeats"])

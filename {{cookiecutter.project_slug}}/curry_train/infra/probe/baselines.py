@@ -3,19 +3,19 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from . import Probe, measurement
+from .experiments import Probe, measurement
 from .summary import rms
 from .terms import Term, find_terms
 from .trace import Trace
 from .weights import looks_random, matrices
 
 ENOUGH_TARGETS = 64  # the mean loss of fewer is too much a matter of luck
-MOST_EXTRA_RUNS = 16
+MOST_EXTRA_RUNS = 16  # to reach that many with tiny batches
 MOST_RATED_BATCHES = 1000  # each costs one replay of the loss
 MOST_RATED_SCORES = 2**24  # over all those replays, which keeps a large vocabulary cheap
 UNUSUAL = 0.2  # a batch whose difficulty is further than this share from the mean does not stand for the data
@@ -31,7 +31,7 @@ class Levels:
     blank: float  # on scores that favour nothing
     constant: float  # on the model's own mean scores, given for every example
     silenced: float  # with every head's output at zero: what skip paths, margins and squashing leave
-    targets: float  # how many targets these rest on
+    targets: int  # how many targets these rest on
 
 
 def _levels(term: Term) -> Levels:
@@ -54,9 +54,16 @@ def _silenced_loss(term: Term) -> float:
 
 
 def _blend(one: Levels, other: Levels, share_of_other: float) -> Levels:
-    *losses, _ = (a + share_of_other * (b - a) for a, b in zip(astuple(one), astuple(other)))
-    measured, blank, constant, silenced = losses
-    return Levels(measured, blank, constant, silenced, targets=one.targets + other.targets)
+    def between(first: float, second: float) -> float:
+        return first + share_of_other * (second - first)
+
+    return Levels(
+        measured=between(one.measured, other.measured),
+        blank=between(one.blank, other.blank),
+        constant=between(one.constant, other.constant),
+        silenced=between(one.silenced, other.silenced),
+        targets=one.targets + other.targets,
+    )
 
 
 def _counterpart(probe: Probe, term: Term, run: Trace) -> Term | None:
@@ -152,9 +159,14 @@ def loss_without_knowledge(probe: Probe, term: Term) -> float:
 def _could_be_trained(parameter: Tensor) -> bool:
     if nn.parameter.is_lazy(parameter) or parameter.ndim < 2 or not parameter.is_floating_point():
         return False
-    values = parameter.detach().flatten()
-    distinct = len(values[:PATTERN_SAMPLE].float().cpu().unique())
-    return distinct > PATTERN_VALUES or distinct == len(values)
+    sample = parameter.detach().flatten()[:PATTERN_SAMPLE]
+    distinct = len(sample.float().cpu().unique())
+    is_pattern = distinct <= PATTERN_VALUES and distinct < len(sample)
+    return not is_pattern
+
+
+def _signs(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    return 2 * torch.randint(2, shape, generator=generator) - 1
 
 
 @contextmanager
@@ -162,8 +174,10 @@ def _signs_drawn(weights: list[nn.Parameter], sign: int) -> Iterator[None]:
     def flip() -> None:
         generator = torch.Generator().manual_seed(0)
         for weight in weights:
-            bits = torch.randint(2, weight.shape, generator=generator, dtype=torch.int8)
-            weight.data.mul_((sign * (2 * bits - 1)).to(weight.device))
+            # One sign for each row and one for each column do as well as one for each value, and cost far less.
+            row_shape = (len(weight), *[1] * (weight.ndim - 1))
+            weight.data.mul_(sign * _signs(row_shape, generator).to(weight))
+            weight.data.mul_(_signs(weight.shape[1:], generator).to(weight))
         torch.clear_autocast_cache()
 
     flip()

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import Probe, measurement
+from .experiments import Probe, measurement
+from .ops import IGNORE_INDEX, Op, OutOfRange, index_limit, tensors_in
 from .scan import Scan
-from .trace import OURS, TORCH, Op, OutOfRange, Trace, index_limit, tensors_in
-
-DEFAULT_IGNORE_INDEX = -100  # the label that torch's losses skip unless told otherwise
+from .trace import OURS, TORCH, Trace
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def _batches_with_odd_ids(probe: Probe) -> Iterator[Any]:
         if indexing is None:
             continue
         _, limit = indexing
-        ignored = op.kwargs.get("ignore_index", DEFAULT_IGNORE_INDEX)
+        ignored = op.kwargs.get("ignore_index", IGNORE_INDEX)
         for name in sorted(op.sources):
             accepted = probe.trace.fields[name].cpu()
             if accepted.is_floating_point() or not accepted.numel():

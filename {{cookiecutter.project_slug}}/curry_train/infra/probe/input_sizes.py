@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from . import Probe, measurement
+from .experiments import Probe, measurement
+from .ops import NORMS, Op
 from .summary import rms
-from .trace import NORMS, Op
 
 STANDS_OUT = 10  # times the median column, for one column to be worth naming
 PERIODIC = ("sin", "cos")

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import Probe, measurement
+from .experiments import Probe, measurement
 from .repeats import draws_with_replacement, example_keys
 from .scan import Scan
 from .targets import labels_of
@@ -24,11 +24,12 @@ FEWEST_ROWS = 30  # correlations over fewer are noise
 SHUFFLES = 6  # of the labels, to see what chance gives
 STRONGEST_MARGIN = 1.4  # by which the strongest correlation must beat the strongest of all the shuffles
 MEAN_MARGIN = 4  # the same for the mean squared correlation
-NEIGHBOURS = 5
+NEIGHBOURS = 5  # enough to average out label noise, and few enough to stay local
 STANDARD_ERRORS = 4  # by which neighbours' labels must agree
 STRUCTURE_MARGIN = 3  # by which columns must correlate with each other more than independent noise does
+TEXTURE_POWERS = (1, 4)  # the first weighs all edges alike, and the fourth picks sharp ones out of noise
 FEWEST_PER_CLASS = 5  # in at least two classes; the mean of fewer examples explains them trivially
-FEWEST_MEAN_PER_CLASS = 4
+FEWEST_MEAN_PER_CLASS = 4  # the same, on average over all of them
 APART = 1e-3  # standard deviations between two classes' means, above rounding
 FEWEST_STEPS = 0.1  # as a share of the rows; a column that rises less often is a flag, which sorts by chance
 
@@ -37,7 +38,7 @@ def _standard(values: Tensor) -> Tensor:
     """Columns centred and of length 1, so that their products are correlations. Constant ones become zero."""
     values = values.float().nan_to_num(0, 0, 0)
     varies = (values != values[0]).any(0)
-    return F.normalize(values - values.mean(0), dim=0, eps=1e-9) * varies
+    return F.normalize(values - values.mean(0), dim=0) * varies
 
 
 @dataclass(eq=False)
@@ -103,7 +104,7 @@ def _textures(grid: Tensor) -> Tensor:
     across = grid.diff(dim=-2)
     corners = along.diff(dim=-2)
     parts = [part.flatten(1) for part in (grid, along, across, corners) if part.numel()]
-    strengths = [part.abs().pow(power).mean(1) for part in parts for power in (1, 4)]
+    strengths = [part.abs().pow(power).mean(1) for part in parts for power in TEXTURE_POWERS]
     logs = torch.stack(strengths, 1).clamp_min(torch.finfo(grid.dtype).tiny).log()
     first, second = torch.triu_indices(len(strengths), len(strengths), offset=1)
     return torch.cat([logs, logs[:, first] - logs[:, second]], 1)
@@ -156,8 +157,9 @@ def explained_by_target(probe: Probe, table: Table) -> Tensor:
     if not table.has_classes:
         return table.correlations.flatten().square()
     counts, means = _class_means(table)
-    enough = len(table.y) >= FEWEST_MEAN_PER_CLASS * len(counts) and (counts >= FEWEST_PER_CLASS).sum() >= 2
-    return counts @ means.square() if enough else torch.zeros(len(table.names))
+    if counts.mean() < FEWEST_MEAN_PER_CLASS or (counts >= FEWEST_PER_CLASS).sum() < 2:
+        return torch.zeros(len(table.names))
+    return counts @ means.square()
 
 
 def _class_means(table: Table) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from numbers import Integral
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from . import Probe, measurement
+from .experiments import Probe, measurement
 
 FEW_VALUES = 4  # an example with no more distinct values than this has twins by chance
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import Probe, measurement
+from .experiments import Probe, measurement
+from .ops import PRODUCTS, Op, tensors_in
 from .terms import Term
-from .trace import PRODUCTS, Op, tensors_in
 
 # Operations that move values about, or change their type, and leave them what they are.
 LAYOUT = {
@@ -22,6 +22,8 @@ SUM_TOLERANCE = 0.02  # above the rounding of a softmax in bfloat16
 LOG_SUM_TOLERANCE = 0.05  # the same for a log-softmax over a few classes
 MOST_MARKS = 251  # a prime, so that no shape repeats with it, and below 256, so that bfloat16 holds each exactly
 CONFIDENT = 3.0  # a logit, worth a probability of 95%
+WORSE_BY_FACTOR = 1.1  # a change of an error that survives rounding
+WORSE_BY_AMOUNT = 0.01  # and that moves one of zero too
 NEAR = 30.0  # a constant output at which a sigmoid has saturated
 FAR = 3000.0  # and one at which any loss without a floor has fallen much further
 
@@ -76,38 +78,40 @@ def _at_extremes(probe: Probe, op: Op) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class Reach:
+class Bounds:
     """The least and the greatest value that any output of the heads can give."""
 
     low: float = -math.inf
     high: float = math.inf
 
 
-def _reach(extremes: list[Tensor]) -> Reach:
+def _bounds(extremes: list[Tensor]) -> Bounds:
     values = torch.cat([extreme.flatten() for extreme in extremes]).float().nan_to_num()
-    return Reach(float(values.min()), float(values.max()))
+    return Bounds(float(values.min()), float(values.max()))
 
 
 @measurement
-def reach_of_input(probe: Probe, op: Op) -> Reach:
-    """The range of an operation's first argument."""
+def bounds_of_positive_input(probe: Probe, op: Op) -> Bounds | None:
+    """The range of an operation's first argument, if no output of the heads can make it negative."""
     maker = probe.trace.maker(op.args[0]) if op.args else None
-    if maker is None or not maker.learned or last_change(maker).layer:
-        return Reach()
-    if not set(maker.ancestors(lambda op: not op.layer)).intersection(probe.trace.heads):
-        return Reach()  # a bare parameter, which no head moves
-    return _reach(_at_extremes(probe, op))
+    if maker is None or last_change(maker).layer or (op.args[0] < 0).any():
+        return None
+    sources = maker.ancestors(lambda op: not op.layer)
+    if not any(head in sources for head in probe.trace.heads):
+        return None  # a constant or a bare parameter, which no head moves
+    bounds = _bounds(_at_extremes(probe, op))
+    return bounds if bounds.low >= 0 else None
 
 
 @measurement
 @torch.no_grad()
-def reach_of_scores(probe: Probe, term: Term) -> Reach:
+def bounds_of_scores(probe: Probe, term: Term) -> Bounds:
     """The range of the scores that a stock loss gets from one head."""
     if not term.direct or not term.expects or score_maker(term).layer:
-        return Reach()
+        return Bounds()
     head = term.heads[0]
     noise = torch.randn(head.shape, generator=torch.Generator().manual_seed(0)).to(head.out)
-    return _reach([term.given(EXTREME * noise), term.given(-EXTREME * noise)])
+    return _bounds([term.given(EXTREME * noise), term.given(-EXTREME * noise)])
 
 
 @measurement
@@ -170,12 +174,16 @@ def rewards_error(probe: Probe, term: Term) -> bool:
         right = target_as_scores(term)
         if term.kind != "values":
             right = CONFIDENT * (2 * right - 1)
-        return term.loss(-right) < term.blank_loss < term.loss(right)
+        when_wrong = term.loss(-right)
+        when_right = term.loss(right)
+        if math.isnan(term.blank_loss):  # the cosine of zero scores, where half precision has lost the epsilon
+            return when_wrong < when_right
+        return when_wrong < term.blank_loss < when_right
     loss = probe.trace.result
     if term.op.out is loss:
         return False
     error = term.op.out.detach()
-    larger = error * 1.1 + 0.01  # a step that survives rounding, also from zero
+    larger = error * WORSE_BY_FACTOR + WORSE_BY_AMOUNT
     before = probe.trace.replay([(term.op.out, error)])(loss)
     after = probe.trace.replay([(term.op.out, larger)])(loss)
     return bool(after < before)

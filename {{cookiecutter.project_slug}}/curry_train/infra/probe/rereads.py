@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from ..core.batches import fields, size
 from ..core.seeding import seed_all
-from . import Probe, measurement
+from .experiments import Probe, measurement
 from .scan import Scan, fingerprints, length, read
 
 EXAMPLES = 8  # that are read again; an augmentation with even odds shows in one of them nearly always

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import Probe, measurement
+from .experiments import Probe, measurement
 from .label_signal import table_of
 from .targets import labels_of
 from .terms import Term
@@ -18,19 +18,19 @@ MOST_SORTED_VALUES = 2000
 MOST_COLUMNS = 512
 MOST_TRAINING_ROWS = 5000
 MOST_VALIDATION_ROWS = 64
+SAMPLED_EXAMPLES = 256
 
 FEWEST_EXAMPLES = 30  # in each split, for their means to be worth comparing
 OTHER_MIX = 0.2  # the share of examples that would have to change class for the splits to hold the same mix
 MIDDLE = (0.1, 0.9)  # quantiles whose distance no outlier moves
 LEAST_SPREAD = 0.01  # of the whole field's std, for a column that hardly varies
 SHORTEST_TEXT = 16  # ids in an example; fewer are more likely a row of categories
-COMMON_IDS = 10
+COMMON_IDS = 10  # so common that any text in the same vocabulary is full of them
 FEWEST_NEIGHBOURS = 100  # training examples, to tell a copy from a close neighbour
 FEWEST_COLUMNS = 16  # in fewer dimensions, unrelated examples lie close by chance
 NEIGHBOURHOOD = 12  # wide enough to reach past the several noisy copies that augmentation makes
 COPY_DISTANCE = 0.1  # of the distance to the edge of the neighbourhood
 TIGHT_CLUSTER = 0.25  # of the mean distance; in a neighbourhood smaller than this, all is near to all
-SAMPLED_EXAMPLES = 256
 MANY_VALUES = 2  # distinct ones for each example, which only measured quantities have
 CLEAR_SIGNAL = 5  # times the mean squared correlation that chance gives
 SAME_DIRECTION = 0.2  # the least cosine between two splits' correlations for one class

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ..core.batches import size
-from . import Probe, measurement
+from .experiments import Probe, measurement
+from .replays import sums_to_one
 from .scan import Scan
 from .terms import Term, find_terms
 
@@ -34,7 +35,7 @@ def labels_of(scan: Scan, term: Term) -> Tensor | None:
     return labels.argmax(1) if one_hot else None
 
 
-def known_targets(probe: Probe, term: Term) -> Tensor:
+def _known_targets(probe: Probe, term: Term) -> Tensor:
     """Every training target that was read, flat. Those of the first batch, if the step computes them."""
     if term.field:
         return probe.train.values(term.field)
@@ -42,8 +43,32 @@ def known_targets(probe: Probe, term: Term) -> Tensor:
 
 
 def _finite_targets(probe: Probe, term: Term) -> Tensor:
-    targets = known_targets(probe, term).float()
+    targets = _known_targets(probe, term).float()
     return targets[targets.isfinite()]
+
+
+@measurement
+def target_range(probe: Probe, term: Term) -> tuple[float, float]:
+    """The least and the greatest target."""
+    targets = _known_targets(probe, term)
+    return float(targets.min()), float(targets.max())
+
+
+@dataclass(frozen=True)
+class Total:
+    """What the probabilities in a soft target add up to."""
+
+    over_classes: float  # on average over the first batch
+    is_one_on_some_axis: bool  # other than that of the examples
+
+
+@measurement
+def target_total(probe: Probe, term: Term) -> Total:
+    target = term.target.detach().float()
+    if term.op.kwargs.get("log_target"):
+        target = target.exp()
+    is_one = any(sums_to_one(target, axis) for axis in range(1, target.ndim))
+    return Total(float(target.sum(term.axis).mean()), is_one)
 
 
 @dataclass(frozen=True)
