@@ -1,6 +1,6 @@
 """Scaling layers on real data. One forward pass does it all, since each layer is fixed before the next one runs."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,74 +8,140 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..probe.summary import rms
-from ..probe.trace import LOOKUPS, Op, Trace, tensors_in
-from .layers import Layer
+from ..probe.ops import LOOKUPS, Op, tensors_in
+from ..probe.trace import Trace
+from .layers import Layer, rms
+from .runner import Runner, weights_given
 
-Run = Callable[[Callable[[Op], Any] | None], Trace]
+BIAS_FIRST = ("addmm", "baddbmm")
+
+LEAST_ROWS_TO_CENTRE = 32  # fewer give a unit's mean too roughly
+ROWS_TO_TRUST = 64  # fewer can understate a head's spread, so it is scaled less far
+CONSTANT_OUTPUT = 1e-5  # a spread below this share of the output is rounding
+LOUD_HEAD = 1.5  # times its goal
+
+LEAST_ROWS_TO_WHITEN = 128  # half of them give the covariance, and the other half the scale
+WIDEST_TO_WHITEN = 2048  # the eigenvectors take cubic time
+WHITENING_FLOOR = 0.01  # of the mean variance, so that no direction is stretched more than tenfold
+NARROWEST_TO_TURN = 8  # a narrower head cannot spare a direction
 
 
 @dataclass
 class Goal:
     size: float  # of the layer's output
-    centred: bool = False
-    relative_to: int | None = None  # the position in the trace of an output that `size` multiplies
+    centred: bool = False  # the bias removes each unit's mean
+    relative_to: int | None = None  # the position in the trace of an output whose size `size` multiplies
     longest: float | None = None  # for a head: the greatest length of its rows
     whitened: bool = False
 
 
-def calibrate(run: Run, goals: dict[Layer, Goal]) -> Trace:
+def calibrate(runner: Runner, goals: dict[Layer, Goal]) -> Trace:
+    """Scale each layer to its goal. Returns the trace of the scaled model."""
     waiting = {layer.weight: layer for layer in goals}
-    wanted, sizes = {goal.relative_to for goal in goals.values()}, list[float]()
+    references = {goal.relative_to for goal in goals.values()}
+    sizes: dict[int | None, float] = {}
+    position = 0
 
-    def watch(op: Op) -> Any:
-        out, given = None, list(tensors_in((*op.args, *op.kwargs.values())))
-        for layer in [waiting.pop(w) for w in op.weights if op.layer and op.name not in LOOKUPS and w in waiting]:
-            if any(t is layer.weight or t._base is layer.weight for t in given):  # a copy would not see the change
-                goal = goals[layer]
-                trunk = sizes[goal.relative_to] if goal.relative_to is not None and goal.relative_to < len(sizes) else 1
-                _fit(layer, op, goal, goal.size * trunk)
-                out = _again(op)
-        result = next(tensors_in([op.out if out is None else out]))
-        sizes.append(rms(result) if len(sizes) in wanted else 1.0)
-        return out
+    def fit_and_rerun(op: Op) -> Any:
+        nonlocal position
+        due = []
+        if op.layer and op.name not in LOOKUPS:
+            as_is = weights_given(op)
+            due = [waiting.pop(weight) for weight in op.weights if weight in waiting and weight in as_is]
 
-    trace = run(watch)
-    for layer, goal in goals.items():  # a head that runs more than once has to be quiet every time
-        outputs = [rms(head.out) for head in trace.heads if goal.longest and layer.weight in set(head.weights)]
-        if max(outputs, default=0) > 1.5 * goal.size:
-            layer.scale(goal.size / max(outputs))
+        output = None
+        for layer in due:
+            goal = goals[layer]
+            _fit(layer, op, goal, goal.size * sizes.get(goal.relative_to, 1.0))
+            with torch.set_grad_enabled(_first_tensor(op.out).requires_grad):  # the step may differentiate it
+                output = _again(op)
+        if position in references:
+            sizes[position] = rms(_first_tensor(op.out if output is None else output))
+        position += 1
+        return output
+
+    trace = runner.run(fit_and_rerun)
+    if trace.failure is not None:
+        raise trace.failure
+    for layer, goal in goals.items():
+        if goal.longest:
+            _quieten_other_uses(layer, goal, trace)
     return trace
 
 
+def row_length(layer: Layer) -> float:
+    _, inputs = layer.shape
+    return rms(layer.weight) * math.sqrt(inputs)
+
+
+def _quieten_other_uses(head: Layer, goal: Goal, trace: Trace) -> None:
+    """A head that runs more than once was fitted to its first use, and has to be quiet in all."""
+    loudest = max((rms(op.out) for op in trace.heads if head.weight in set(op.weights)), default=0.0)
+    if loudest > LOUD_HEAD * goal.size:
+        head.scale(goal.size / loudest)
+
+
 def _again(op: Op) -> Any:
-    torch.clear_autocast_cache()
+    torch.clear_autocast_cache()  # it holds the weight as it was
     return op.func(*op.args, **op.kwargs)
 
 
+def _first_tensor(output: Any) -> Tensor:
+    return next(tensors_in([output]))
+
+
 def _rows(values: Tensor, axis: int) -> Tensor:
+    """As [rows, units]."""
     return values.movedim(axis, -1).reshape(-1, values.shape[axis]).float()
 
 
+def _input_of(op: Op, layer: Layer) -> Tensor:
+    """The first argument that is neither the weight nor a bias."""
+    given = list(tensors_in((*op.args, *op.kwargs.values())))
+    if op.name in BIAS_FIRST:
+        given = given[1:]
+    return next(tensor for tensor in given if tensor is not layer.weight and tensor._base is not layer.weight)
+
+
 def _fit(layer: Layer, op: Op, goal: Goal, size: float) -> None:
-    given = next(t for t in tensors_in(op.args) if t is not layer.bias)
-    if layer.kind == "recurrent" or (op.name == "multi_head_attention_forward" and layer.kind == "qkv"):
-        layer.scale(size / (rms(given) or 1))  # its output is hidden inside the operation; its gain is 1
+    given = _input_of(op, layer)
+    inside_attention = layer.kind == "qkv" and op.name == "multi_head_attention_forward"
+    if layer.kind == "recurrent" or inside_attention:
+        # The output is hidden inside the operation, but the weight was drawn with a gain of 1.
+        layer.scale(size / (rms(given) or 1.0))
         return
-    if goal.longest and layer.blocks == 1 and op.name != "einsum" and not (layer.transposed and layer.weight.ndim > 2):
+    if goal.longest and _can_turn(layer, op, given):
         _turn(layer, _rows(given, op.axis), goal.whitened)
-    rows = _rows(next(tensors_in([_again(op)])), op.axis)
-    mean = rows.mean(0) if goal.centred and layer.bias is not None and len(rows) >= 32 else torch.zeros_like(rows[0])
-    spread = rms((rows - mean)[len(rows) // 2 if goal.whitened else 0 :])  # on rows that it was not turned on
-    if not spread > 1e-5 * rms(rows):  # the same output for every example, or not finite
+
+    rows = _rows(_first_tensor(_again(op)), op.axis)
+    has_bias = layer.bias is not None and layer.bias.shape == rows.shape[1:]
+    centre = goal.centred and has_bias and len(rows) >= LEAST_ROWS_TO_CENTRE
+    mean = rows.mean(0) if centre else rows.new_zeros(())
+    held_out = rows[len(rows) // 2 :] if goal.whitened else rows
+    spread = rms(held_out - mean)
+    if not spread > CONSTANT_OUTPUT * rms(rows):  # also when it is not finite
         return
+
     factor = size / spread
     if goal.longest:
-        factor *= min(1, len(rows) / 64) ** 0.5  # a few rows can understate the spread
-        factor = min(factor, goal.longest / (rms(layer.weight) * layer.shape[1] ** 0.5))
+        factor *= math.sqrt(min(1.0, len(rows) / ROWS_TO_TRUST))
+        factor = min(factor, goal.longest / row_length(layer))
     layer.scale(factor)
     if layer.bias is not None:
         layer.bias.copy_((layer.bias - mean) * factor)
+
+
+def _by_output(head: Layer) -> Tensor:
+    """The weight as [outputs, inputs, *kernel]."""
+    return head.weight.transpose(0, 1) if head.transposed else head.weight
+
+
+def _can_turn(head: Layer, op: Op, given: Tensor) -> bool:
+    """Whether each of the weight's inputs is one unit of what the head is given."""
+    transposed_convolution = head.transposed and head.weight.ndim > 2
+    if head.blocks > 1 or op.name == "einsum" or transposed_convolution or given.layout != torch.strided:
+        return False
+    return given.shape[op.axis] == _by_output(head).shape[1]
 
 
 def _turn(head: Layer, features: Tensor, whitened: bool) -> None:
@@ -84,13 +150,21 @@ def _turn(head: Layer, features: Tensor, whitened: bool) -> None:
     Whitening turns them on, to where the features vary least. For the same small output they can then be long,
     and so are the gradients that they send back.
     """
-    weight = head.weight.T if head.transposed else head.weight
+    weight = _by_output(head)
     count, width = features.shape
-    if whitened and count >= 128 and width <= 2048:
-        half = (features[: count // 2] - features.mean(0)).cpu().nan_to_num()
-        variances, directions = torch.linalg.eigh(half.T @ half)
-        stretch = (variances.clamp_min(0) / variances.mean().clamp_min(1e-30) + 0.01).rsqrt()
-        weight.copy_(torch.einsum("oi...,ij->oj...", weight, (directions * stretch @ directions.T).to(weight)))
-    if width >= 8:
-        mean = F.normalize(features.mean(0), dim=0).to(weight)
-        weight.sub_(torch.einsum("oi...,i,j->oj...", weight, mean, mean))
+    with torch.autocast(weight.device.type, enabled=False), torch.autocast("cpu", enabled=False):
+        if whitened and count >= LEAST_ROWS_TO_WHITEN and width <= WIDEST_TO_WHITEN:
+            whitening = _whitening(features).to(weight)
+            weight.copy_(torch.einsum("oi...,ij->oj...", weight, whitening))
+        if width >= NARROWEST_TO_TURN:
+            direction = F.normalize(features.mean(0), dim=0).to(weight)
+            weight.sub_(torch.einsum("oi...,i,j->oj...", weight, direction, direction))
+
+
+def _whitening(features: Tensor) -> Tensor:
+    """[width, width]: stretches the directions in which the first half of the features vary little."""
+    half = (features[: len(features) // 2] - features.mean(0)).cpu().nan_to_num()
+    variances, directions = torch.linalg.eigh(half.T @ half)
+    relative = variances.clamp_min(0) / variances.mean().clamp_min(torch.finfo(half.dtype).tiny)
+    stretch = (relative + WHITENING_FLOOR).rsqrt()
+    return (directions * stretch) @ directions.T

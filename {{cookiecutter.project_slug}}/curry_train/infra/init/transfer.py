@@ -1,7 +1,6 @@
 """Starting from trained weights. Loaded parameters are marked, so that init keeps them and preflight trusts them."""
 
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +9,14 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, some, unknown
 from ..core.wrappers import unwrap
+from .rules import name_matches
 
 Source = nn.Module | Mapping[str, Any] | str | Path
+Shapes = dict[str, torch.Size]  # of one module's tensors, by key
 
-
-def _state(source: Source) -> dict[str, Any]:
-    if isinstance(source, str | Path):
-        if not Path(source).expanduser().is_file():
-            raise UserError(f"there is no weights file at {source}")
-        source = torch.load(Path(source).expanduser(), map_location="cpu", weights_only=True)
-    state: Any = unwrap(source).state_dict() if isinstance(source, nn.Module) else source
-    state = next((state[key] for key in ("model", "state_dict") if isinstance(state.get(key), Mapping)), state)
-    return {name.replace("_orig_mod.", ""): value for name, value in state.items()}
-
-
-def _copy(model: nn.Module, state: dict[str, Tensor]) -> list[str]:
-    model.load_state_dict(state, strict=False)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name in state:
-            parameter.loaded = True  # type: ignore[attr-defined]
-    return list(state)
+CHECKPOINT_KEYS = ("model", "state_dict")  # where our checkpoints and Lightning's hold the weights
+COMPILE_PREFIX = "_orig_mod."
+DDP_PREFIX = "module."
 
 
 def load_weights(model: nn.Module, source: Source, fresh: Iterable[str] = ()) -> list[str]:
@@ -37,42 +24,113 @@ def load_weights(model: nn.Module, source: Source, fresh: Iterable[str] = ()) ->
 
     Any other difference in names or shapes is an error, and then nothing is loaded.
     """
-    model, state = unwrap(model), _state(source)
+    model = unwrap(model)
     own = model.state_dict()
-    if all(name.startswith("module.") for name in state) and not any(name.startswith("module.") for name in own):
-        state = {name.removeprefix("module."): value for name, value in state.items()}
-    for pattern in [fresh] if isinstance(fresh, str) else fresh:
-        if not (skipped := {name for name in own | state if fnmatch(name, pattern) or name.startswith(f"{pattern}.")}):
-            raise unknown("layer in `fresh`:", pattern, dict.fromkeys(name.rpartition(".")[0] for name in own))
-        own, state = ({name: t for name, t in part.items() if name not in skipped} for part in (own, state))
-    problems = {
-        "missing from the source": [name for name in own if name not in state],
-        "not in the model": [name for name in state if name not in own],
-        "of another shape": [name for name in own if name in state and own[name].shape != state[name].shape],
+    given = _read(source)
+    saved_under_ddp = all(name.startswith(DDP_PREFIX) for name in given)
+    if saved_under_ddp and not any(name.startswith(DDP_PREFIX) for name in own):
+        given = {name.removeprefix(DDP_PREFIX): tensor for name, tensor in given.items()}
+
+    skipped = names_in(fresh, [*own, *given])
+    own = {name: tensor for name, tensor in own.items() if name not in skipped}
+    given = {name: tensor for name, tensor in given.items() if name not in skipped}
+
+    misfits = {
+        "missing from the source": [name for name in own if name not in given],
+        "not in the model": [name for name in given if name not in own],
+        "of another shape": [name for name in own if name in given and not _fits(own[name], given[name])],
     }
-    if found := [f"{len(names)} {kind} ({some(names)})" for kind, names in problems.items() if names]:
-        raise UserError(f"the weights do not fit: {'; '.join(found)}. List the layers that start anew as `fresh`")
-    return _copy(model, state)
+    problems = [f"{len(names)} {kind} ({some(names)})" for kind, names in misfits.items() if names]
+    if problems:
+        raise UserError(f"the weights do not fit: {'; '.join(problems)}. List the layers that start anew as `fresh`")
+    return _load(model, given)
+
+
+def names_in(fresh: Iterable[str], names: list[str], must_match: bool = True) -> set[str]:
+    """The tensor names that the submodules or patterns in `fresh` cover."""
+    covered: set[str] = set()
+    for pattern in [fresh] if isinstance(fresh, str) else fresh:
+        matched = {name for name in names if name_matches(name, str(pattern))}
+        if must_match and not matched:
+            modules = dict.fromkeys(name.rpartition(".")[0] or name for name in names)
+            raise unknown("layer in `fresh`:", pattern, modules)
+        covered |= matched
+    return covered
 
 
 def load_shallower(model: nn.Module, source: Source) -> list[str]:
     """Load a shallower model's layers: by name, and those after the new depth by their place from the end."""
-    model, state = unwrap(model), _state(source)
+    model = unwrap(model)
+    given = _read(source)
+    old = _shapes_by_module(given)
+    new = _shapes_by_module(model.state_dict())
 
-    def by_module(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Any]]:
-        modules: dict[str, dict[str, Any]] = {}
-        for name, tensor in tensors.items():
-            modules.setdefault(name.rpartition(".")[0], {})[name.rpartition(".")[2]] = tensor.shape
-        return modules
-
-    old, new = by_module(state), by_module(model.state_dict())
-    pairs = {list(old)[-1]: list(new)[-1]} if list(old.values())[-1] == list(new.values())[-1] else {}
-    unpaired = [name for name in old if name not in pairs and name not in pairs.values()]
-    pairs |= {name: name for name in unpaired if new.get(name) == old[name]}
-    for name in [name for name in reversed(old) if name not in pairs]:
-        free = [other for other in new if other not in pairs.values() and new[other] == old[name]]
-        if not free:
+    # The heads go first: in a deeper nn.Sequential, the old head's name belongs to a hidden layer.
+    places: dict[str, str] = {}  # each old module's name in the new model
+    old_head = list(old)[-1]
+    new_head = list(new)[-1]
+    if old[old_head] == new[new_head]:
+        places[old_head] = new_head
+    for name in old:
+        is_open = name not in places and name not in places.values()
+        if is_open and new.get(name) == old[name]:
+            places[name] = name
+    for name in reversed(old):
+        if name in places:
+            continue
+        fitting = [other for other in new if other not in places.values() and new[other] == old[name]]
+        if not fitting:
             raise UserError(f"the deeper model has no place for the layer {name!r}: it must keep the same widths")
-        pairs[name] = free[-1]
-    renamed = {f"{pairs[m]}.{key}".lstrip("."): state[f"{m}.{key}".lstrip(".")] for m in old for key in old[m]}
-    return _copy(model, renamed)
+        places[name] = fitting[-1]
+
+    renamed = {}
+    for name, tensor in given.items():
+        module, _, key = name.rpartition(".")
+        renamed[f"{places[module]}.{key}".lstrip(".")] = tensor
+    return _load(model, renamed)
+
+
+def _read(source: Source) -> dict[str, Any]:
+    state: Any = source
+    if isinstance(source, nn.Module):
+        state = unwrap(source).state_dict()
+    elif isinstance(source, str | Path):
+        path = Path(source).expanduser()
+        if not path.is_file():
+            raise UserError(f"there is no weights file at {source}")
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as failure:  # the unpickler raises many kinds
+            raise UserError(f"{source} is not a file of weights, as torch.save(model.state_dict()) writes") from failure
+    if not isinstance(state, Mapping) or not state:
+        raise UserError("the source of the weights must be a module, a state dict or a file that holds one")
+
+    for key in CHECKPOINT_KEYS:
+        if isinstance(state.get(key), Mapping):
+            state = state[key]
+            break
+    return {name.replace(COMPILE_PREFIX, ""): value for name, value in state.items()}
+
+
+def _fits(own: Any, given: Any) -> bool:
+    """A lazy layer takes any shape, and a module's extra state need not be a tensor."""
+    if not isinstance(own, Tensor) or nn.parameter.is_lazy(own):
+        return True
+    return isinstance(given, Tensor) and own.shape == given.shape
+
+
+def _shapes_by_module(state: Mapping[str, Tensor]) -> dict[str, Shapes]:
+    modules: dict[str, Shapes] = {}
+    for name, tensor in state.items():
+        module, _, key = name.rpartition(".")
+        modules.setdefault(module, {})[key] = tensor.shape
+    return modules
+
+
+def _load(model: nn.Module, state: dict[str, Tensor]) -> list[str]:
+    model.load_state_dict(state, strict=False)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in state:
+            parameter.loaded = True  # type: ignore[attr-defined]
+            parameter.loaded_on_request = True  # type: ignore[attr-defined]  # so not even a rule replaces it
+    return list(state)
