@@ -148,9 +148,11 @@ class Initialization:
         done = reset(self.model, self.fresh)
         for layer in self.layers:
             if layer.weight in self.fresh - done:  # a hand-written layer, which has no stock start
-                self.kept = {parameter: why for parameter, why in self.kept.items() if parameter not in self.fresh}
+                own = self.fresh & {layer.weight, layer.bias}
+                for parameter in own:
+                    self.kept.pop(parameter, None)
                 self._fill(layer, Rule("", "lecun", {}), "fresh")
-                done |= self.fresh & {layer.weight, layer.bias}
+                done |= own
         self.origins |= dict.fromkeys(done, Origin.STOCK)
         self.written |= done
         self.fresh = done
@@ -252,7 +254,8 @@ class Initialization:
             if self.request.prior_bias:
                 heads.start_at_prior(layers)
         except Exception as failure:  # the model can train from the start that it has
-            return f"auto failed: {type(failure).__name__}: {str(failure).strip().partition(chr(10))[0]}"
+            first_line, _, _ = str(failure).strip().partition("\n")
+            return f"auto failed with {type(failure).__name__}: {first_line}"
 
         self._settle()
         loss = loss_of(self.runner.run())
@@ -352,6 +355,8 @@ class Initialization:
                 rows.append((layer.name, "as its original", COPY))
             elif layer.scheme:
                 rows.append((layer.name, layer.scheme, layer.reason))
+            elif layer.weight in self.fresh:
+                rows.append((layer.name, "stock, as fresh asks", self.kept.get(layer.weight, layer.reason)))
             else:
                 rows.append((layer.name, KEPT, self.kept.get(layer.weight, layer.reason)))
 

@@ -10,6 +10,7 @@ from .topology import PERIODIC, branch_ends, relied_on, weights_behind
 
 TRANSFORMED = "the model transforms this weight before it uses it"
 SETS_FREQUENCY = "its scale sets the frequency of a sine"
+AMONG_CHOSEN = "it lies among layers that mostly have a start of their own"
 RELIED_ON = "a kept layer relies on its scale"
 
 
@@ -58,10 +59,21 @@ def keep_surroundings(
     for weight in weights_behind([op for op in trace.used if op.name in PERIODIC and op.body]):
         kept.setdefault(weight, SETS_FREQUENCY)
 
+    for layer in _among_chosen(layers, chosen):
+        kept.setdefault(layer.weight, AMONG_CHOSEN)
+
     if chosen:
         free_ends = {op for op in branch_ends(trace) if kept.keys().isdisjoint(op.weights)}
         for weight in relied_on(trace, chosen, free_ends):
             kept.setdefault(weight, RELIED_ON)
+
+
+def _among_chosen(layers: list[Layer], chosen: set[Tensor]) -> list[Layer]:
+    """An author who started most of a network saw the rest, and left it stock. That says nothing of what follows it."""
+    places = [index for index, layer in enumerate(layers) if layer.weight in chosen]
+    if not places or 2 * len(places) <= places[-1] + 1:
+        return []
+    return [layer for layer in layers[: places[-1]] if layer.role != "head"]
 
 
 def _is_neutral(parameter: Tensor) -> bool:

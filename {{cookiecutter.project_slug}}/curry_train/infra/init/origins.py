@@ -148,7 +148,9 @@ def _untrained_or_in_doubt(evidence: list[Evidence], beside_trained: bool) -> di
 
     origins = {item.parameter: Origin.CHOSEN for item in evidence}
     origins |= dict.fromkeys(stock, Origin.STOCK)
-    origins |= {item.parameter: Origin.IN_DOUBT for item in others if item.module in doubtful}
+    for item in evidence:
+        if item.module in doubtful and not item.seen_stock:  # a trained bias can look stock
+            origins[item.parameter] = Origin.IN_DOUBT
 
     if beside_trained or mostly_unexplained:
         for items in _by_module(evidence).values():

@@ -1,6 +1,7 @@
 """Traced runs of the user's step on a sample of their data, which change nothing but what the watcher changes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -35,8 +36,9 @@ class Runner:
         self.used_as_is: set[Tensor] = set()  # weights that a layer takes with no scaling, masking or normalizing
 
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            with watch_construction():
-                self.run()  # gives the lazy layers their shapes, and their stock start
+            # One plain run gives the lazy layers their shapes and their stock start. The survey meets any failure again.
+            with watch_construction(), self._trial() as batch, suppress(Exception):
+                step(model, batch)
 
     @cached_property
     def scan(self) -> Scan:
@@ -51,8 +53,6 @@ class Runner:
         return self.scan.batches[0]
 
     def run(self, watch: Watch | None = None) -> Trace:
-        batch = transform(lambda tensor: tensor.to(device_of(self.model), copy=True), self.batch)
-
         @torch.no_grad()
         def watch_and_follow(op: Op) -> Any:
             if op.layer:
@@ -64,11 +64,18 @@ class Runner:
             return replacement
 
         update_copies(self.copies)
+        with self._trial() as batch:
+            trace = Trace(self.model, batch, watch_and_follow, samples=False)
+            return trace.record(lambda: self.step(self.model, batch))
+
+    @contextmanager
+    def _trial(self) -> Iterator[Any]:
+        """Yields a copy of the batch, with the model as it trains."""
+        batch = transform(lambda tensor: tensor.to(device_of(self.model), copy=True), self.batch)
         with state_kept(self.model, self.step, None), torch.enable_grad():  # the step may take gradients itself
             seed_all(0)
             enter_training(self.model)
-            trace = Trace(self.model, batch, watch_and_follow, samples=False)
-            return trace.record(lambda: self.step(self.model, batch))
+            yield batch
 
     def survey(self) -> Trace:
         """The first run. A cheap model gets a larger batch from here on, for steadier statistics."""
