@@ -34,6 +34,8 @@ from setups import (
 
 RIVALS = ["default", "xavier", "kaiming", "orthogonal", "lsuv package"]
 LIMIT = 600  # steps; a run that misses the target counts as this many
+MEASURE_GROWTH = 1.08  # the training loss is measured ever less often, so that a count is at most 8% too high
+VALIDATE_EVERY = 50
 
 
 def residual(branch, count):
@@ -124,22 +126,25 @@ def run(task, strategy, seed, sgd=False, final=True):
     """The steps until the loss on the training set meets the target, and the least validation loss."""
     make, data, loss_fn, target = TASKS[task]
     torch.manual_seed(seed)
-    model, (x, y, vx, vy) = make(), data()
+    model = make()
+    x, y, vx, vy = data()
     order = torch.cat([torch.randperm(len(x)) for _ in range(LIMIT * 64 // len(x) + 1)]).split(64)[:LIMIT]
     batches = [(x[i], y[i]) for i in order]
     start(model, strategy, batches[: len(x) // 64], loss_fn, sgd)
     parameters = list(model.parameters())
     optimizer = torch.optim.SGD(parameters, sgd, 0.9) if sgd else torch.optim.AdamW(parameters, 1e-3, fused=True)
-    reached, due, validation = None, 1, []
+    reached = None
+    due = 1  # the step at which the training loss is next measured
+    validation = []
     for step, (a, b) in enumerate(batches, 1):
         optimizer.zero_grad()
         loss_fn(model(a), b).backward()
         optimizer.step()
         with torch.no_grad():
             if reached is None and step >= due:
-                due = step * 1.08
+                due = step * MEASURE_GROWTH
                 reached = step if loss_fn(model(x[:512]), y[:512]) <= target else None
-            if final and step % 50 == 0:
+            if final and step % VALIDATE_EVERY == 0:
                 validation.append(float(loss_fn(model.eval()(vx), vy).nan_to_num(torch.inf)))
                 model.train()
         if reached and not final:
