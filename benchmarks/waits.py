@@ -22,10 +22,10 @@ from curry_train import train
 from curry_train.build import make_task, parse
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
-from curry_train.infra import checkpoint
-from curry_train.infra.html import write_report
 from curry_train.infra.init import initialize
 from curry_train.infra.preflight import preflight
+from curry_train.infra.runs import checkpoints
+from curry_train.infra.runs.page import write_report
 from curry_train.predict import predict
 from speed import network, quiet, timed
 
@@ -82,7 +82,7 @@ def checking_rows(count):
 
 def checkpointing(millions):
     state = {"model": {str(index): torch.randn(10**6) for index in range(3 * millions)}}  # with Adam's two moments
-    return lambda: (checkpoint.save(Path("saved.pt"), state), checkpoint.load(Path("saved.pt")))
+    return lambda: (checkpoints.save(Path("saved.pt"), state), checkpoints.load(Path("saved.pt")))
 
 
 def reporting(count):

@@ -1,43 +1,157 @@
-"""From a config to a task, its data and an initialized model."""
+"""A config turned into objects: the task, its data, the model, and the step that joins them."""
 
-import logging
-from collections.abc import Sized
+import copy
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 from typing import Any
 
-import torch
-from hydra.utils import get_object
-from torch import nn
-from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Subset
+from torch import Tensor, nn
 
 from curry_train import checks  # noqa: F401  (importing them registers them)
-from curry_train.config import Config
-from curry_train.infra import checkpoint
-from curry_train.infra.core.errors import UserError
+from curry_train.config import Config, parse
 from curry_train.infra.core.seeding import seed_all
-from curry_train.infra.core.world import World
-from curry_train.infra.data import Reader, loader
-from curry_train.infra.engine import Engine, schedule
+from curry_train.infra.core.targets import construct, instantiate
+from curry_train.infra.distributed import World
 from curry_train.infra.findings import Report
-from curry_train.infra.init import Plan, initialize, load_weights
-from curry_train.infra.options import construct
+from curry_train.infra.init import Plan, initialize, is_adaptive, load_weights, watch_construction
+from curry_train.infra.init.matching import matching_parameters
+from curry_train.infra.init.origins import Origin, find_origins
 from curry_train.infra.preflight import preflight
 from curry_train.infra.probe.sandbox import sandbox
-from curry_train.infra.task import Task, validate
+from curry_train.infra.runs.base_weights import base_checksums, full_weights
+from curry_train.infra.runs.checkpoints import read_checkpoint
+from curry_train.infra.runs.sameness import require_same_data
+from curry_train.infra.runs.storable import can_hold, encode, require_storable
+from curry_train.infra.task import Callback, Phase, Task, UserError, overrides
+from curry_train.infra.training.blueprint import Blueprint
+from curry_train.infra.training.indexed import IndexedSource
+from curry_train.infra.training.placement import Placement
+from curry_train.infra.training.settings import TrainerSettings
+from curry_train.infra.training.source import Reading, Source
+from curry_train.infra.training.task_data import read_splits
+from curry_train.infra.training.timeline import Timeline
+from curry_train.infra.training.trainer import Trainer, restore_hooks
+from curry_train.infra.training.validation import Validator, prefixed
 
-logging.getLogger("hydra.utils").disabled = True  # it would log the import errors that `instantiate` reports
+__all__ = ["Setup", "build", "parse"]
 
 
-def instantiate(section: str, options: dict[str, Any], /, **offered: Any) -> Any:
-    """Call a section's `_target_` with its other keys."""
-    options = dict(options)
-    try:
-        target = get_object(name := options.pop("_target_", ""))
-    except (ImportError, ValueError) as failure:
-        raise UserError(f"{section}._target_ {name!r} cannot be imported: {failure.__cause__ or failure}") from failure
-    return construct(target, section, options, **offered)
+@dataclass
+class Setup:
+    """All that a run is made of, before its first step."""
+
+    config: Config
+    world: World
+    task: Task
+    model: nn.Module
+    train: Source
+    val: Source
+    test: Source | None
+    blueprint: Blueprint  # the step that init, preflight and training all use
+    callbacks: dict[str, Callback]
+    base_checksums: dict[str, int]  # of the frozen pretrained weights, which checkpoints leave out
+    resumed: bool
+
+    def initialize(self, verbose: bool = True) -> Plan:
+        if self.resumed:
+            return Plan([])
+        first_phase = self.blueprint.phases()[0]
+        return construct(
+            initialize,
+            "init",
+            self.config.init,
+            model=self.model,
+            data=self.train.preview(training=True),
+            step=self.blueprint.total_loss,
+            pretrained=self.config.pretrained,
+            fresh=self.config.fresh,
+            adaptive=is_adaptive(self.blueprint.optimizer(first_phase)),
+            verbose=verbose,
+        )
+
+    def preflight(self) -> Report:
+        phases = self.blueprint.phases()
+        if len(phases) == 1:
+            return self._check(phases[0])
+        return Report.combined({phase.name: self._check(phase, among_others=True) for phase in phases})
+
+    def _check(self, phase: Phase, among_others: bool = False) -> Report:
+        optimizer = self.blueprint.optimizer(phase)
+        schedule = self.blueprint.schedule(phase, optimizer)
+        return preflight(
+            self.model,
+            self.train.preview(training=True),
+            step=self.blueprint.loss(phase),
+            optimizer=optimizer,
+            scheduler=schedule.scheduler if schedule.interval == "step" else None,
+            val_data=self.val.preview(training=False),
+            trains=self.blueprint.parameters(phase).values() if among_others else None,
+            pretrained=self.config.pretrained,
+            resumed=self.resumed,
+            ignore=self.config.preflight.ignore,
+            thresholds=self.config.preflight.thresholds,
+            raise_on_error=False,
+            verbose=False,
+        )
+
+    def validator(self) -> Validator:
+        return make_validator(self.task, self.model, self.val, self.blueprint.placement)
+
+    def rehearse(self) -> None:
+        """Meet a fault in validating or saving now, rather than after the first stretch of training."""
+        for name, holder in {"the model": self.model, "the task": self.task, **self.callbacks}.items():
+            require_storable(encode(holder.state_dict()), f"the state of {name}")  # type: ignore[attr-defined]
+        validator = self.validator()
+        alone = World(self.world.device)
+        with leaving_no_trace(self.model, self.task, self.val):
+            try:
+                metrics = validator.validate(self.model, iter(self.val.trial_batches()), alone)
+            except Exception:  # a metric may need the whole split, as AUROC needs both classes
+                metrics = validator.validate(self.model, iter(self.val.preview(training=False)), alone)
+        self.config.trainer.score(prefixed("val", metrics))
+
+    def first_batch(self) -> Any:
+        with leaving_no_trace(nn.Module(), self.task, self.train):
+            return self.train.first_batch()
+
+    def trainer(self, resumed: dict[str, Any] | None = None) -> Trainer:
+        return Trainer(self.blueprint, self.train, self.val, self.validator(), self.callbacks, resumed)
+
+
+def build(config: Config, world: World, resumed: dict[str, Any] | None = None) -> Setup:
+    """`resumed` is the checkpoint to continue from."""
+    settings = config.trainer
+    finetuned = read_checkpoint(config.finetune) if config.finetune and not resumed else None
+
+    task = make_task(config.task, _known_facts(config, resumed, finetuned), config.seed)
+    splits = read_splits(task, make_reading(task, settings, config.seed, world))
+    _require_plain_facts(task)
+    if resumed:
+        require_same_data(resumed, config.task.get("path"), task.facts, lambda: data_mark(task, splits.train))
+    if isinstance(splits.train, IndexedSource):
+        splits.train.choose_order(task, settings.sampling)
+    elif settings.sampling != "shuffled":
+        raise UserError(f"trainer.sampling={settings.sampling} needs a data set with an index, not a stream")
+
+    with watch_construction():  # so that init knows which weights nobody has chosen
+        model = make_model(config.model, task, config.seed)
+    checksums = {} if settings.save_frozen else base_checksums(model, _frozen_and_pretrained(model))
+    if resumed:
+        model.load_state_dict(full_weights(resumed, model, averaged=False))
+    elif finetuned:
+        weights = full_weights(finetuned, model, averaged=True) if "omitted" in finetuned else finetuned
+        print(f"loaded {len(load_weights(model, weights, config.fresh))} tensors from {config.finetune}")
+    model.to(world.device)
+
+    blueprint = _make_blueprint(config, task, model, splits.train, world)
+    callbacks = _make_callbacks(config)
+    for listener in (task, *callbacks.values()):
+        listener.max_steps = blueprint.timeline.max_steps
+    if resumed:
+        restore_hooks(resumed, task, callbacks, world)
+    sources = (splits.train, splits.val, splits.test)
+    return Setup(config, world, task, model, *sources, blueprint, callbacks, checksums, bool(resumed))
 
 
 def make_task(options: dict[str, Any], facts: dict[str, Any], seed: int) -> Task:
@@ -45,135 +159,93 @@ def make_task(options: dict[str, Any], facts: dict[str, Any], seed: int) -> Task
     task = instantiate("task", options)
     if not isinstance(task, Task):
         raise UserError(f"{type(task).__name__} must be a subclass of Task")
-    task.facts = dict(facts)
+    task.facts = copy.deepcopy(facts)
     return task
 
 
-def restore(state: dict[str, Any], device: torch.device) -> tuple[Task, nn.Module]:
-    """A checkpoint's task and trained model, without reading any data."""
-    task = make_task(state["config"]["task"], state["facts"], state["config"]["seed"])
-    model = instantiate("model", state["config"]["model"], **task.facts.get("sizes", {}))
-    model.load_state_dict(state["model"])
-    return task, model.to(device).eval()
-
-
-def _is_dataset(part: Any) -> bool:
-    unzipped = isinstance(part, tuple) and len(part) == 2  # (inputs, labels)
-    return hasattr(part, "__getitem__") and isinstance(part, Sized) and len(part) > 0 and not unzipped
-
-
-def read_data(task: Task, seed: int) -> tuple[Any, Any]:
-    """The same splits whenever a run reads them. Other data or another seed would put training rows in validation."""
+def make_model(options: dict[str, Any], task: Task, seed: int) -> nn.Module:
     seed_all(seed)
-    before, datasets = task.facts.get("fingerprint"), task.read()
-    pair = datasets if isinstance(datasets, tuple | list) and len(datasets) == 2 else [None]
-    if not all(map(_is_dataset, pair)):
-        raise UserError("`read` must return two data sets with a length above 0; not loaders or streams")
-    for key, value in task.facts.items():
-        if not checkpoint.can_hold(value):
-            raise UserError(f"facts[{key!r}] cannot go in a checkpoint; use Python's own types or tensors, not NumPy's")
-    if before is not None and before != task.facts["fingerprint"]:
-        raise UserError("the data at task.path has changed since this run was trained; use finetune= for new data")
-    return datasets
+    model = instantiate("model", options, **task.facts.get("sizes", {}))
+    if not isinstance(model, nn.Module):
+        raise UserError(f"model._target_ must give an nn.Module, not {type(model).__name__}")
+    return model
 
 
-@dataclass
-class Setup:
-    config: Config
-    world: World
-    task: Task
-    model: nn.Module
-    train: Reader
-    val: Reader
-    resumed: bool
-
-    @property
-    def part_size(self) -> int:
-        """The examples in one forward pass."""
-        return -(-self.config.trainer.batch_size // (self.config.trainer.accumulate * self.world.size))
-
-    def loader(self, data: Reader) -> DataLoader[Any]:
-        return loader(data.dataset, self.part_size, self.task.collate, self.config.seed if data is self.train else None)
-
-    def optimizer(self) -> Optimizer:
-        trainable = [p for p in self.model.parameters() if p.requires_grad] or list(self.model.parameters())
-        matrices = [p for p in trainable if nn.parameter.is_lazy(p) or p.ndim > 1]
-        others = [p for p in trainable if not nn.parameter.is_lazy(p) and p.ndim < 2]
-        groups = [group for group in ({"params": matrices}, {"params": others, "weight_decay": 0.0}) if group["params"]]
-        try:
-            return instantiate("optimizer", self.config.optimizer, params=groups, fused=True)
-        except UserError:
-            raise
-        except (TypeError, ValueError) as failure:  # its own checks do not name the key
-            given = " ".join(f"optimizer.{key}={value}" for key, value in self.config.optimizer.items())
-            raise UserError(f"{failure}, given {given}") from failure
-
-    def initialize(self, verbose: bool = True) -> Plan:
-        if self.resumed:
-            return Plan([])
-        given: dict[str, Any] = {
-            "data": self.loader(self.train),
-            "step": self.task.step,
-            "pretrained": self.config.pretrained,
-        }
-        given["adaptive"] = not self.config.optimizer["_target_"].endswith("SGD")
-        return construct(initialize, "init", self.config.init, model=self.model, verbose=verbose, **given)
-
-    def preflight(self) -> Report:
-        options, optimizer = self.config.preflight, self.optimizer()
-        return preflight(
-            self.model,
-            self.loader(self.train),
-            step=self.task.step,
-            optimizer=optimizer,
-            scheduler=schedule(optimizer, self.config.trainer),
-            val_data=self.loader(self.val),
-            pretrained=self.config.pretrained,
-            resumed=self.resumed,
-            ignore=options.ignore,
-            thresholds=options.thresholds,
-            raise_on_error=False,
-            verbose=False,
-        )
-
-    def try_validation(self) -> None:
-        """Meet a fault in the validation or its metrics now, rather than after the first stretch of training."""
-        options, world, count = self.config.trainer, World(self.world.device), len(self.val.dataset)
-        last_batches = range(max(0, ((count - 1) // self.part_size - 1) * self.part_size), count)
-        sample = Reader(Subset(self.val.dataset, last_batches), self.task.collate, self.config.seed, 0)
-        with sandbox(self.model, self.task.step, self.val.dataset):
-            try:
-                options.score(validate(self.task, self.model, sample, self.part_size, world))
-            except Exception:  # a metric may need the whole split
-                options.score(validate(self.task, self.model, self.val, self.part_size, world))
-
-    def engine(self) -> Engine:
-        return Engine(self.task, self.model, self.optimizer, self.config.trainer, self.world, self.config.seed)
+def make_reading(task: Task, settings: TrainerSettings, seed: int, world: World) -> Reading:
+    return Reading(task.collate, seed, settings.batch_size, settings.accumulate, settings.workers, world)
 
 
-def build(config: Config, world: World, resumed: dict[str, Any] | None = None) -> Setup:
-    earlier = checkpoint.read(config.finetune) if config.finetune and not resumed else {}
-    # Fine-tuning keeps the earlier preprocessing, and the earlier labels unless some layer starts anew.
-    dropped = ("fingerprint", *(["target"] if config.fresh else []))
-    facts = resumed["facts"] if resumed else {k: v for k, v in earlier.get("facts", {}).items() if k not in dropped}
-    task = make_task(config.task, facts, config.seed)
-    datasets = read_data(task, config.seed)
-    train, val = (Reader(part, task.collate, config.seed, config.trainer.workers) for part in datasets)
-    seed_all(config.seed)
-    model = instantiate("model", config.model, **task.facts.get("sizes", {}))
+def make_validator(task: Task, model: nn.Module, source: Source, placement: Placement) -> Validator:
+    validator = Validator(task, placement, source.reading.seed)
+    if overrides(task, "totals"):
+        with leaving_no_trace(model, task, source):
+            validator.study_totals(model, source.first_batch())
+    return validator
+
+
+def data_mark(task: Task, source: Source) -> str | None:
+    """Tells the data at task.path from other data, for a task that has no fingerprint of its own."""
+    if "fingerprint" in task.facts:
+        return None
+    with leaving_no_trace(nn.Module(), task, source):
+        return source.mark()
+
+
+def leaving_no_trace(model: nn.Module, task: Task, source: Source) -> AbstractContextManager[Any]:
+    """For a look at the data or the model that must not change the run."""
+    return sandbox(model, task, source.dataset)
+
+
+def _known_facts(config: Config, resumed: dict[str, Any] | None, finetuned: dict[str, Any] | None) -> dict[str, Any]:
     if resumed:
-        model.load_state_dict(resumed["model"])
-    elif earlier:
-        print(f"loaded {len(load_weights(model, earlier, config.fresh))} tensors from {config.finetune}")
-    return Setup(config, world, task, model.to(world.device), train, val, bool(resumed))
+        return resumed["facts"]
+    # Fine-tuning keeps the earlier preprocessing, and the earlier labels unless some layer starts anew.
+    facts = dict(finetuned.get("facts", {})) if finetuned else {}
+    facts.pop("fingerprint", None)
+    if config.fresh:
+        facts.pop("target", None)
+    return facts
 
 
-def parse(raw: dict[str, Any]) -> Config:
-    """Check every key and value, and make the data's path absolute, so that the run folder is enough later."""
-    if "_target_" not in raw["task"] or "model" not in raw:
-        raise UserError("a task's config needs `# @package _global_` as its first line, then `task:` and `model:`")
-    if isinstance(path := raw["task"].get("path"), str):
-        raw["task"]["path"] = str(Path(path).expanduser().absolute())
-    if not 0 <= (config := construct(Config, "", raw)).seed < 2**63:
-        raise UserError(f"seed must be 0 or more, not {config.seed}")
-    return config
+def _require_plain_facts(task: Task) -> None:
+    for key, value in task.facts.items():
+        if not can_hold(value):
+            raise UserError(f"facts[{key!r}] cannot go in a checkpoint; use Python's own types or tensors, not NumPy's")
+
+
+def _frozen_and_pretrained(model: nn.Module) -> set[Tensor]:
+    """Frozen random weights are not among them, since another version of torch might draw others."""
+    if all(parameter.requires_grad for parameter in model.parameters()):
+        return set()
+    origins = find_origins(model, declared=[])
+    return {p for p, origin in origins.items() if origin in (Origin.TRAINED, Origin.DECLARED) and not p.requires_grad}
+
+
+def _make_blueprint(config: Config, task: Task, model: nn.Module, train: Source, world: World) -> Blueprint:
+    @cache  # a role such as `head` is found by running the model, which only works before it is sharded
+    def matching(pattern: str) -> set[str]:
+        return matching_parameters(model, pattern, train.preview(training=True), blueprint.total_loss)
+
+    blueprint = Blueprint(
+        task,
+        model,
+        Placement(world.device, config.trainer.precision),
+        Timeline(config.trainer, train.steps_per_epoch),
+        matching,
+        config.optimizer,
+        config.scheduler,
+        {name: phase.model_dump() for name, phase in config.phases.items()},
+    )
+    blueprint.prepare()
+    return blueprint
+
+
+def _make_callbacks(config: Config) -> dict[str, Callback]:
+    callbacks = {}
+    for name, options in config.callbacks.items():
+        if options is None:  # turned off, with callbacks.NAME=null
+            continue
+        callbacks[name] = instantiate(f"callbacks.{name}", options)
+        if not isinstance(callbacks[name], Callback):
+            raise UserError(f"callbacks.{name} must be a subclass of Callback")
+    return callbacks

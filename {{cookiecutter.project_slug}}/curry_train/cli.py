@@ -2,8 +2,10 @@
 
 import argparse
 import inspect
+import math
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,109 +17,177 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from curry_train.infra import sweep
-from curry_train.infra.core.errors import UserError
-from curry_train.infra.core.safe_files import new_folder
 from curry_train.infra.findings import PreflightError
+from curry_train.infra.runs.environment import stand_ins
+from curry_train.infra.runs.locating import new_folder
+from curry_train.infra.runs.sweeps import record_job, summarize
+from curry_train.infra.task import UserError, unknown
+
+Command = Callable[[dict[str, Any]], Any]
 
 CONFIGS = f"{__package__}.configs"
-TEXT = ("run_dir", "resume", "finetune", "task.path", "task.target", "wandb.project", "hydra.sweep.dir")
-OPEN = ("model.", "optimizer.", "init.", "preflight.thresholds.")  # their keys are checked by what receives them
+HYDRA_VERSION = "1.3"
+INTERRUPTED = 130  # the shell's exit code for Ctrl-C
+EXPLAINED_FAILURES = (UserError, PreflightError, OSError, OmegaConfBaseException)  # their messages need no traceback
 
-
-def literal(text: str) -> str:
-    """Quoted for Hydra, with no interpolation."""
-    text = re.sub(r"(\\*)(\$\{)", r"\1\1\\\2", text)
-    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
-
-
-def to_override(argument: str, sweeping: bool = False) -> str:
-    key, equals, value = argument.partition("=")
-    if not equals or key.startswith("-"):
-        return argument
-    if key == "init":
-        key = "init.strategy"
-    if key in TEXT and value != "null" and not re.fullmatch(r"'.*'|\".*\"", value):
-        several = sweeping and not Path(value).expanduser().exists()
-        value = ",".join(map(literal, value.split(",") if several else [value]))
-    elif key in ("task.drop", "task.categorical") and not re.search(r"['\"]", value):
-        value = f"[{','.join(literal(name.strip()) for name in value.strip('[]').split(',') if name.strip())}]"
-    return f"{'++' * key.startswith(OPEN)}{key}={value}"
+# Values that are taken as typed, whatever commas, brackets or dollar signs they hold.
+TEXT_KEYS = ("run_dir", "resume", "finetune", "task.path", "task.target", "task.group", "wandb.project")
+TEXT_LIST_KEYS = ("task.drop", "task.categorical")
+# Hydra lets any key under these through, and what receives it says "did you mean".
+OPEN_SECTIONS = ("model.", "optimizer.", "scheduler.", "phases.", "callbacks.", "init.", "preflight.", "trainer.")
+SWEEP_FLAGS = ("-m", "--multirun")
 
 
 def compose(*overrides: str) -> dict[str, Any]:
     """The training config with these command-line overrides, for tests and notebooks."""
-    with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
-        return _plain(hydra.compose("train", [to_override(override) for override in overrides]))
+    with hydra.initialize_config_module(CONFIGS, version_base=HYDRA_VERSION):
+        return _resolved(hydra.compose("train", [to_override(override) for override in overrides]))
 
 
-def _plain(config: DictConfig) -> Any:
-    return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+def launch(command: Command, config_name: str) -> None:
+    """Run `command` on the composed config; with -m, once for each job, and then rank them."""
+    arguments = sys.argv[1:]
+    is_sweep = any(flag in arguments for flag in SWEEP_FLAGS)
+    overrides = [argument for argument in arguments if _is_override(argument)]
+    flags = [argument for argument in arguments if not _is_override(argument)]
+
+    def job(config: DictConfig) -> float | None:
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            return _run_sweep_job(command, config)
+        with clean_exit():
+            command(_resolved(config))
+        return None
+
+    if sys.version_info >= (3, 14):  # argparse checks help texts at once, and Hydra's are lazy
+        argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
+    with clean_exit():
+        folder = _take_sweep_folder(overrides) if is_sweep else None
+        overrides = [to_override(override, is_sweep) for override in overrides]
+        if folder:
+            overrides.append(f"hydra.sweep.dir={literal(str(folder))}")
+        sys.argv[1:] = [*overrides, *flags]  # Hydra needs the overrides in one piece
+        hydra.main(f"pkg://{CONFIGS}", config_name, version_base=HYDRA_VERSION)(job)()
+        if folder and not summarize(folder):
+            sys.exit(1)
 
 
-def _show(failure: Exception) -> None:
-    if isinstance(failure, PreflightError):
-        failure.report.print()
-    else:
-        print(f"error: {failure}", file=sys.stderr)
+def call(command: Callable[..., Any]) -> None:
+    """Run a function on key=value arguments. Each is plain text, but for true and false."""
+    arguments = sys.argv[1:]
+    if not arguments or "-h" in arguments or "--help" in arguments:
+        print(inspect.getdoc(sys.modules[command.__module__]))
+        sys.exit(0 if arguments else 2)
+    with clean_exit():
+        signature = inspect.signature(command)
+        options: dict[str, Any] = {"trusted": []}
+        for argument in arguments:
+            key, _, value = argument.lstrip("+").partition("=")
+            value = value[1:-1] if _is_quoted(value) else value
+            if key in ("task._target_", "model._target_"):  # the user vouches for what the run calls
+                options["trusted"].append(value)
+            elif key not in signature.parameters or key == "trusted":
+                raise unknown("option", key, signature.parameters.keys() - {"trusted"})
+            elif signature.parameters[key].annotation is bool:
+                options[key] = _flag(key, value)
+            else:
+                options[key] = value
+        try:
+            signature.bind(**options)
+        except TypeError as mismatch:
+            raise UserError(f"{mismatch}; see --help") from None
+        command(**options)
 
 
 @contextmanager
 def clean_exit() -> Iterator[None]:
     try:
         yield
-    except (UserError, PreflightError, OSError, OmegaConfBaseException) as failure:
+    except EXPLAINED_FAILURES as failure:
         _show(failure)
         sys.exit(1)
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
 
 
-def launch(command: Callable[[dict[str, Any]], Any], config_name: str) -> None:
-    """Run `command` on the composed config; with -m, once for each job, and then rank them."""
-    arguments = sys.argv[1:]
-    sweeping = bool({"-m", "--multirun"} & set(arguments))
-    if sweeping:
-        given = [argument for argument in arguments if argument.startswith(("run_dir=", "hydra.sweep.dir="))]
-        folder = Path(given[-1].partition("=")[2]).expanduser() if given else new_folder("sweep")
-        arguments = ["-m", *(a for a in arguments if a not in (*given, "-m", "--multirun"))]
-    sys.argv[1:] = [to_override(argument, sweeping) for argument in arguments]
-    if sweeping:
-        sys.argv.append(f"hydra.sweep.dir={literal(str(folder))}")
-
-    def job(config: DictConfig) -> None:
-        if HydraConfig.get().mode != RunMode.MULTIRUN:
-            with clean_exit():
-                command(_plain(config))
-            return
-        run_dir, overrides = HydraConfig.get().runtime.output_dir, list(HydraConfig.get().overrides.task)
-        summary = None
-        try:
-            summary = command(_plain(config) | {"run_dir": run_dir})
-        except (UserError, PreflightError) as failure:  # the other jobs go on
-            _show(failure)
-        sweep.record(Path(run_dir), overrides, summary)
-
-    if sys.version_info >= (3, 14):  # argparse now checks help texts at once, and Hydra's are lazy
-        argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
-    with clean_exit():
-        if sweeping and any(folder.glob("*/config.yaml")) and "resume=latest" not in arguments:
-            raise UserError(f"{folder} already holds a sweep; pass resume=latest, or another run_dir")
-        hydra.main(f"pkg://{CONFIGS}", config_name, version_base="1.3")(job)()
-        if sweeping and not sweep.summarize(folder):
-            sys.exit(1)
+def to_override(argument: str, is_sweep: bool = False) -> str:
+    """An argument as the user typed it, in Hydra's grammar."""
+    key, equals, value = argument.partition("=")
+    if not equals:
+        return argument
+    if key == "init":
+        key = "init.strategy"
+    if key in TEXT_KEYS and value != "null" and not _is_quoted(value):
+        is_several = is_sweep and not Path(value).expanduser().exists()
+        value = ",".join(map(literal, value.split(",") if is_several else [value]))
+    elif key in TEXT_LIST_KEYS and not re.search(r"['\"]", value):
+        names = [name.strip() for name in value.strip("[]").split(",")]
+        value = f"[{','.join(literal(name) for name in names if name)}]"
+    prefix = "++" if key.startswith(OPEN_SECTIONS) else ""
+    return f"{prefix}{key}={value}"
 
 
-def call(command: Callable[..., Any]) -> None:
-    """Run a function on key=value arguments, each taken as plain text."""
-    if not sys.argv[1:] or {"-h", "--help"} & set(sys.argv):
-        print(inspect.getdoc(sys.modules[command.__module__]))
-        sys.exit(0 if sys.argv[1:] else 2)
-    pairs = (argument.lstrip("+").partition("=") for argument in sys.argv[1:])
-    options = {key: re.sub(r"^(['\"])(.*)\1$", r"\2", value) for key, _, value in pairs}
-    with clean_exit():
-        try:
-            inspect.signature(command).bind(**options)
-        except TypeError as mismatch:
-            raise UserError(f"{mismatch}; see --help") from None
-        command(**options)
+def literal(text: str) -> str:
+    """Quoted for Hydra, with no interpolation. Backslashes are doubled only where they would escape something."""
+    text = re.sub(r"(\\*)(\$\{)", r"\1\1\\\2", text)
+    text = re.sub(r"(\\*)'", r"\1\1\\'", text)
+    text = re.sub(r"(\\+)$", r"\1\1", text)
+    return f"'{text}'"
+
+
+def _is_override(argument: str) -> bool:
+    return argument.startswith("~") or ("=" in argument and not argument.startswith("-"))
+
+
+def _is_quoted(value: str) -> bool:
+    return re.fullmatch(r"'.*'|\".*\"", value) is not None
+
+
+def _flag(key: str, value: str) -> bool:
+    if value.lower() not in ("true", "false"):
+        raise UserError(f"{key} must be true or false, not {value!r}")
+    return value.lower() == "true"
+
+
+def _resolved(config: DictConfig) -> Any:
+    """Plain values, with a note of those that came from the environment."""
+    resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    resolved["environment"] = stand_ins(OmegaConf.to_container(config), resolved)
+    return resolved
+
+
+def _show(failure: Exception) -> None:
+    if isinstance(failure, PreflightError):
+        failure.report.print()
+    elif isinstance(failure, EXPLAINED_FAILURES):
+        print(f"error: {failure}", file=sys.stderr)
+    else:
+        traceback.print_exception(failure)
+
+
+def _take_sweep_folder(overrides: list[str]) -> Path:
+    """With -m, `run_dir` is the folder of the whole sweep, so it is taken out of the jobs' overrides."""
+    folder = new_folder("sweep")
+    for override in list(overrides):
+        key, _, value = override.partition("=")
+        if key in ("run_dir", "hydra.sweep.dir"):
+            folder = Path(value).expanduser()
+            overrides.remove(override)
+    if any(folder.glob("*/config.yaml")) and "resume=latest" not in overrides:
+        raise UserError(f"{folder} already holds a sweep; pass resume=latest, or another run_dir")
+    return folder
+
+
+def _run_sweep_job(command: Command, config: DictConfig) -> float:
+    """Returns the number that a sweeper such as Optuna's optimizes. A job that fails gets the worst, and the rest go on."""
+    hydra_config = HydraConfig.get()
+    run_dir = hydra_config.runtime.output_dir
+    summary = None
+    try:
+        summary = command(_resolved(config) | {"run_dir": run_dir}) or {}
+    except Exception as failure:
+        _show(failure)
+    record_job(Path(run_dir), list(hydra_config.overrides.task), summary)
+
+    score = (summary or {}).get("score", math.inf)  # lower is better
+    maximizes = "maximize" in str(hydra_config.sweeper.get("direction"))
+    return -score if maximizes else score

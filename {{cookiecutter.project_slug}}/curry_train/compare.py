@@ -1,66 +1,88 @@
 """Compare initializations on your task: python -m curry_train.compare strategies=[zeros,xavier,kaiming] seeds=3"""
 
 import math
-from contextlib import redirect_stdout
-from dataclasses import replace
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
-from curry_train.build import build, parse
+from curry_train.build import Setup, build, parse
 from curry_train.cli import launch
 from curry_train.config import Config
-from curry_train.infra.core.errors import UserError
-from curry_train.infra.core.safe_files import new_folder
-from curry_train.infra.core.world import World, pick_device
-from curry_train.infra.html import chart, render
-from curry_train.infra.task import validate
+from curry_train.infra.distributed import World, pick_device
+from curry_train.infra.runs.charts import Series, chart
+from curry_train.infra.runs.locating import new_folder
+from curry_train.infra.runs.page import render
+from curry_train.infra.task import UserError
+from curry_train.infra.training.history import Diverged
 
-
-def curve(config: Config, marks: list[int]) -> list[float]:
-    """The validation loss at each of these steps, the first being 0."""
-    with redirect_stdout(None):
-        setup = build(config, World(pick_device(config.trainer.device)))
-        setup.initialize()
-    engine, options, losses = setup.engine(), config.trainer, []
-    stream = setup.train.steps(range(1, marks[-1] + 1), options.batch_size, options.accumulate, setup.world)
-    for step in range(marks[-1] + 1):
-        if step:
-            engine.step(step, next(stream))
-        if step in marks:
-            losses.append(validate(setup.task, setup.model, setup.val, setup.part_size, setup.world)["val/loss"])
-    return losses
+VALIDATIONS = 24  # in each run, after the one at step 0
+TARGET_SHARE = 0.9  # of the way from the lowest initial loss to the lowest loss reached
+COLUMN_WIDTH = 18
 
 
 def compare(raw: dict[str, Any]) -> None:
-    strategies, seeds = raw.pop("strategies"), raw.pop("seeds")
-    if not isinstance(strategies, list) or not isinstance(seeds, int) or not strategies or seeds < 1:
+    strategies = raw.pop("strategies")
+    seeds = raw.pop("seeds")
+    if not isinstance(strategies, list) or not strategies or not isinstance(seeds, int) or seeds < 1:
         raise UserError("pass strategies=[NAME,...] and seeds=COUNT")
     config = parse(raw)
-    marks = sorted({round(config.trainer.max_steps * (k / 24) ** 2) for k in range(25)})  # close together early on
-    jobs = [(name, seed) for seed in range(config.seed, config.seed + seeds) for name in strategies]
-    runs = [
-        curve(replace(config, seed=seed, init=config.init | {"strategy": name}), marks)
-        for name, seed in tqdm(jobs, disable=None)
-    ]
-    losses = torch.tensor(runs).view(seeds, len(strategies), -1).nan_to_num(math.inf, math.inf)
-    medians = losses.median(0).values
-    target = float(torch.lerp(medians[:, 0].min(), medians.min(), 0.9))
-    table = [("strategy", "initial loss", f"steps to {target:.3g}", "final validation loss")]
-    for name, each, median in zip(strategies, losses.unbind(1), medians.tolist()):
-        steps = next((str(step) for step, loss in zip(marks, median) if loss <= target), "never")
-        spread, mean = torch.std_mean(each[:, -1], correction=min(1, seeds - 1))
-        table.append((name, f"{median[0]:.4g}", steps, f"{mean:.4g} ± {spread:.2g}"))
-    print("\n".join("".join(f"{cell:18}" for cell in row).rstrip() for row in table))
-    finite = ([point for point in zip(marks, median) if math.isfinite(point[1])] for median in medians.tolist())
-    title = f"validation loss, median of {seeds} seeds"
-    plot = chart(title, "step", dict(zip(strategies, finite)), log=bool(medians.min() > 0))
+
+    jobs = [(strategy, config.seed + offset) for strategy in strategies for offset in range(seeds)]
+    curves = [loss_curve(started_with(config, *job)) for job in tqdm(jobs, disable=None)]
+    steps = list(curves[0])
+    losses = torch.tensor([list(curve.values()) for curve in curves]).nan_to_num(math.inf, math.inf)
+    losses = losses.view(len(strategies), seeds, len(steps))
+
+    table = summary_table(strategies, steps, losses)
+    for row in table:
+        print("".join(cell.ljust(COLUMN_WIDTH) for cell in row).rstrip())
     folder = Path(config.run_dir).expanduser() if config.run_dir else new_folder("compare")
     folder.mkdir(parents=True, exist_ok=True)
+    medians = losses.median(1).values
+    series: Series = {name: list(zip(steps, median)) for name, median in zip(strategies, medians.tolist())}
+    plot = chart(f"validation loss, median of {seeds} seeds", "step", series, log=bool(medians.min() > 0))
     render(folder / "compare.html", title="Initializations compared", table=table, sections={"Curves": [plot]})
     print(f"plot: {folder / 'compare.html'}")
+
+
+def started_with(config: Config, strategy: str, seed: int) -> Setup:
+    config = config.model_copy(update={"seed": seed, "init": config.init | {"strategy": strategy}})
+    with redirect_stdout(None):
+        setup = build(config, World(pick_device(config.trainer.device)))
+        setup.initialize()
+    return setup
+
+
+def loss_curve(setup: Setup) -> dict[int, float]:
+    """The validation loss by step. The steps are close together early on, where the strategies differ most."""
+    with closing(setup.trainer()) as trainer:
+        steps = sorted({round(trainer.max_steps * (number / VALIDATIONS) ** 2) for number in range(VALIDATIONS + 1)})
+        curve = dict.fromkeys(steps, math.inf)
+        try:
+            for step in steps:
+                while trainer.history.step < step:
+                    trainer.train_step()
+                curve[step] = trainer.validate()["val/loss"]
+        except Diverged:
+            pass  # that is a result too: its loss stays infinite
+    return curve
+
+
+def summary_table(strategies: list[str], steps: list[int], losses: Tensor) -> list[tuple[str, ...]]:
+    """`losses` is [strategies, seeds, steps]."""
+    medians = losses.median(1).values
+    target = float(torch.lerp(medians[:, 0].min(), medians.min(), TARGET_SHARE))
+    table: list[tuple[str, ...]] = [("strategy", "initial loss", f"steps to {target:.3g}", "final validation loss")]
+    for name, median, finals in zip(strategies, medians.tolist(), losses[:, :, -1]):
+        reached = [step for step, loss in zip(steps, median) if loss <= target]
+        spread = finals.std() if len(finals) > 1 else 0
+        final = f"{finals.mean():.4g} ± {spread:.2g}"
+        table.append((name, f"{median[0]:.4g}", str(reached[0]) if reached else "never", final))
+    return table
 
 
 if __name__ == "__main__":

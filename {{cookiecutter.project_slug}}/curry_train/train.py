@@ -2,100 +2,156 @@
 
 import sys
 import time
-from contextlib import closing, nullcontext
-from dataclasses import asdict
+from contextlib import closing
 from typing import Any
 
 from tqdm import tqdm
 
-from curry_train.build import Setup, build, parse
+from curry_train.build import Setup, build, data_mark, make_validator, parse
 from curry_train.cli import launch
 from curry_train.infra.core.world import join
 from curry_train.infra.findings import PreflightError
-from curry_train.infra.progress import Progress, signals_deferred
-from curry_train.infra.run import Run, open_run
-from curry_train.infra.task import validate
-from curry_train.infra.watch import watching
+from curry_train.infra.runs.checkpoints import read_checkpoint
+from curry_train.infra.runs.folder import Run, open_run
+from curry_train.infra.training.interrupts import interrupts_deferred
+from curry_train.infra.training.layer_statistics import watching
+from curry_train.infra.training.trainer import Trainer, restore_hooks
+from curry_train.infra.training.validation import prefixed
+from curry_train.restore import trained_model
 
 
 def train(raw: dict[str, Any]) -> dict[str, Any]:
-    """Returns the best validation metrics, for a sweep to rank."""
+    """Returns the run's `folder` and, if it trained, its `best` validation metrics and their `score`, for a sweep."""
     config = parse(raw)
-    label = config.task["_target_"].rpartition(".")[2].lower()
-    with join(config.trainer.device) as world, open_run(raw, label, world) as run:
+    with join(config.trainer.device) as world, open_run(raw, world) as run:
+        if run.resumed and config.trainer.clip == "auto":  # a run keeps the limit that it began with
+            config.trainer.clip = run.resumed["config"]["trainer"]["clip"]
+            run.config["trainer"]["clip"] = config.trainer.clip
         setup = build(config, world, run.resumed)
         world.from_main(lambda: prepare(setup, run))
         if config.preflight.only:
-            return {}
-        start = time.perf_counter()
-        progress = fit(setup, run)
-        best = ", ".join(f"{name} {value:.4g}" for name, value in progress.best.items())
-        print(f"trained to step {progress.step} in {time.perf_counter() - start:.1f} s on {world.device.type}")
-        print(f"best at step {progress.best_step}: {best}\nrun folder: {run.folder}")
-        return {"score": config.trainer.score(progress.best), "best": progress.best} if progress.best else {}
+            return {"folder": str(run.folder)}
+
+        with closing(setup.trainer(run.resumed)) as trainer:
+            fixed_state = {"facts": setup.task.facts, "data_mark": data_mark(setup.task, setup.train)}
+            run.start(fixed_state, setup.base_checksums)
+            fit(trainer, run)
+        return conclude(setup, run)
 
 
 def prepare(setup: Setup, run: Run) -> None:
     """Initialize and check the model. No optimizer step is taken unless this returns."""
-    plan, options = setup.initialize(), setup.config.preflight
+    plan = setup.initialize()
+    options = setup.config.preflight
     report = setup.preflight() if options.enabled or options.only else None
-    if report and report.passed:
-        setup.try_validation()
-        report.print()
-    run.begin(report, plan.rows, next(iter(setup.loader(setup.train))))
-    if report and (options.only or not report.passed):
+    run.record_preflight(report, plan.rows, setup.first_batch())
+    if report is None:
+        return
+    if not report.passed:
         print(f"report: {run.folder / 'report.html'}")
-    if report and not report.passed:
         raise PreflightError(report)
+    setup.rehearse()
+    report.print()
+    if options.only:
+        print(f"report: {run.folder / 'report.html'}")
 
 
-def fit(setup: Setup, run: Run) -> Progress:
-    options, world, engine, progress = setup.config.trainer, setup.world, setup.engine(), Progress()
-    if run.resumed:
-        engine.restore(run.resumed)
-        progress, run.resumed = Progress(**run.resumed["progress"]), None
-        print(f"resuming after step {progress.step}")
-    steps = range(progress.step + 1, 0 if progress.out_of(options.patience) else options.max_steps + 1)
-    stream = setup.train.steps(steps, options.batch_size, options.accumulate, world)
-    bar = tqdm(total=options.max_steps, initial=progress.step, unit="step", disable=world.rank > 0 or None)
-    pending = []  # results stay on the device until something is due
-    with bar, closing(stream), signals_deferred() as signals:
-        for step, batches in zip(steps, stream):
-            watch = run.tracked and (step == 1 or step % options.watch_every == 0)
-            with watching(engine, batches[0], step, run.tracker) if watch else nullcontext():
-                pending.append(engine.step(step, batches))
-            progress.step, last = step, step == options.max_steps
-            signalled = world.any(bool(signals))
-            log, check, save = (
-                last or step % n == 0 for n in (options.log_every, options.validate_every, options.checkpoint_every)
-            )
-            if not (log or check or save or signalled):
-                continue
+def fit(trainer: Trainer, run: Run) -> None:
+    """Step, validate, save."""
+    settings = trainer.settings
+    history = trainer.history
+    started = time.perf_counter()
+    if history.step:
+        print(f"resuming after step {history.step}")
+    hide_bar = None if trainer.world.is_main else True  # None hides it only where there is no terminal
+    bar = tqdm(total=trainer.max_steps, initial=history.step, unit="step", disable=hide_bar)
 
-            bar.update(len(pending))
-            progress.review(pending, engine, setup.train)
-            row, best = {}, False
-            if log or check:
-                row = {"step": step, **progress.row(), "lr": engine.optimizer.param_groups[0]["lr"]}
-            if check:
-                engine.settle()
-                metrics = validate(setup.task, setup.model, setup.val, setup.part_size, world)
-                engine.settle()
-                row, best = row | metrics, progress.improved(metrics, options)
-                bar.set_postfix({name: f"{value:.4g}" for name, value in metrics.items()}, refresh=False)
-            if row:
-                run.log(row)
-            stop = signalled or progress.out_of(options.patience)
-            latest = (save or stop) and progress.healthy
-            if best or latest:
-                state = engine.state() | {"step": step, "progress": asdict(progress), "facts": setup.task.facts}
-                run.save(state, best, latest)
-            if signalled:
-                print(f"stopped by a signal after step {step}; to go on, add resume=latest run_dir={run.folder}")
-                sys.exit(128 + (signals[0] if signals else 15))
-            if stop:
-                break
-    return progress
+    with bar, interrupts_deferred(trainer.world) as interrupts:
+        while not trainer.finished:
+            take_step(trainer, run)
+            bar.update()
+
+            if trainer.is_due(settings.validate_every):
+                metrics = validate(trainer, run)
+                bar.set_postfix_str(figures(metrics), refresh=False)
+            elif trainer.is_due(settings.log_every):
+                log(trainer, run)
+
+            if interrupts.any_received():
+                save(trainer, run)
+                print(
+                    f"stopped by a signal after step {history.step}; to go on, add resume=latest run_dir={run.folder}"
+                )
+                sys.exit(interrupts.exit_code)
+            if trainer.finished or (trainer.is_due(settings.checkpoint_every) and not trainer.is_diverging()):
+                save(trainer, run)
+
+    print(f"trained to step {history.step} in {time.perf_counter() - started:.1f} s on {trainer.world.device.type}")
+
+
+def take_step(trainer: Trainer, run: Run) -> None:
+    """On the first step, and now and then, W&B also gets a look inside the model."""
+    step = trainer.history.step + 1
+    is_watched = run.is_tracked and (step == 1 or step % trainer.settings.watch_every == 0)
+    if not is_watched:
+        trainer.train_step()
+        return
+    with watching(trainer.model, trainer.settings.compile) as seen:
+        trainer.train_step()
+    run.tracker.log({"step": step, **seen})
+
+
+def validate(trainer: Trainer, run: Run) -> dict[str, float]:
+    """The best weights are saved before the latest, so that no checkpoint counts on a best one that was not written."""
+    metrics = trainer.validate()
+    log(trainer, run, metrics)
+    has_improved = trainer.history.best_step == trainer.history.step
+    if has_improved and run.would_be_best(metrics, trainer.settings.score):
+        run.save_best(trainer.state())
+    return metrics
+
+
+def log(trainer: Trainer, run: Run, metrics: dict[str, float] | None = None) -> None:
+    run.log(trainer.take_row() | (metrics or {}))
+    run.log_media(trainer.history.step, trainer.take_media())
+
+
+def save(trainer: Trainer, run: Run) -> None:
+    run.log_media(trainer.history.step, trainer.take_media())
+    run.save_latest(trainer.state(), prune=not trainer.is_diverging())  # a diverging run will need its older ones
+
+
+def conclude(setup: Setup, run: Run) -> dict[str, Any]:
+    """Say how the run ended, and score the test split if there is one."""
+    summary: dict[str, Any] = {"folder": str(run.folder)}
+    if run.best is None:
+        print(f"no validation gave a finite {setup.config.trainer.monitor}, so there is no best checkpoint")
+    else:
+        summary["best"] = run.best.metrics
+        summary["score"] = setup.config.trainer.score(run.best.metrics)
+        print(f"best at step {run.best.step}: {figures(run.best.metrics)}")
+    if run.best and setup.test:
+        summary["test"] = score_test_split(setup, run)
+        print(f"with those weights: {figures(summary['test'])}")
+    print(f"run folder: {run.folder}")
+    return summary
+
+
+def score_test_split(setup: Setup, run: Run) -> dict[str, float]:
+    """Once, with the best weights. They go into a new model, since the one that trained may be sharded."""
+    assert setup.test is not None
+    state = setup.world.from_main(lambda: read_checkpoint(run.folder, "best"))
+    restore_hooks(state, setup.task, {}, setup.world)
+    model = trained_model(state, setup.config.model, setup.task, setup.world.device)
+    validator = make_validator(setup.task, model, setup.test, setup.blueprint.placement)
+    with closing(setup.test):
+        metrics = prefixed("test", validator.validate(model, setup.test.one_pass(), setup.world))
+    run.record_test(state["step"], metrics)
+    return metrics
+
+
+def figures(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
 def main() -> None:

@@ -10,8 +10,8 @@ seed: 0
 run_dir: null # default: a new folder under runs/
 resume: null # latest, a run folder or a checkpoint
 finetune: null # a run folder, checkpoint or state dict to take the weights from
-fresh: [] # with finetune: the submodules that start anew, such as [head]
-pretrained: false # true, or the submodules that the model loads itself
+fresh: [] # the submodules that start anew whatever they hold, such as [head]
+pretrained: false # true, or submodules, to declare trained weights that init would not know as such
 
 init: # `init=xavier` is short for init.strategy=xavier; further keys are the strategy's options, such as init.gain=2
   strategy: auto # lsuv, xavier, kaiming, lecun, orthogonal, default, zeros, ...
@@ -29,22 +29,35 @@ optimizer: # further keys go to its constructor
   _target_: torch.optim.AdamW
   lr: 1e-3
   weight_decay: 0.01 # of matrices only
+  groups: [] # options by layer, such as [{match: head, lr: 1e-2}]
+
+scheduler: # further keys go to its constructor
+  _target_: null # such as torch.optim.lr_scheduler.OneCycleLR; null for trainer.warmup_steps and trainer.decay
+  interval: step # or epoch, or validation
+
+phases: {} # for a task with several optimizers, what differs in each: phases.generator.optimizer.lr=1e-4
+callbacks: {} # by name, each with a _target_ and its options
 
 trainer:
   max_steps: 2000
+  max_epochs: null # if set, it takes the place of max_steps
   batch_size: 64 # examples in one optimizer step, over all processes and accumulated parts
   accumulate: 1 # split each process's share into this many parts, to save memory
-  warmup_steps: 50 # at most a tenth of max_steps
+  sampling: shuffled # balanced draws each class equally often; length batches examples of like length
+  warmup_steps: 50 # at most a tenth of the run
   decay: cosine # linear or none
-  clip: 1.0 # the largest gradient norm, or null
+  clip: auto # the largest gradient norm, or null; auto clips only a sudden jump
+  ema: null # such as 0.999: validate and predict with a moving average of the weights
+  unfreeze: [] # layers that join later, such as [{match: backbone, step: 200}]; or with `epoch`
   monitor: val/loss # picks the best checkpoint
   goal: auto # min or max; auto knows the usual metrics' names
   patience: null # stop after this many validations without a better one
-  log_every: 50
+  log_every: 50 # steps, or `epoch`; so are validate_every and checkpoint_every
   validate_every: 200
   watch_every: 500 # histograms and layer statistics, to W&B
   checkpoint_every: 500
   keep_checkpoints: 3
+  save_frozen: false # true to keep frozen pretrained weights in checkpoints too, though the model can load them again
   workers: 0
   device: auto # cuda, mps or cpu
   precision: fp32 # bf16 or fp16

@@ -1,5 +1,10 @@
-"""What training needs to know about a problem. The defaults classify (input, label) examples."""
+"""What training needs to know about a problem. Subclass `Task`, write `read`, and override what differs.
 
+The defaults classify (input, label) examples. docs/tasks.md shows each hook in use.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -7,97 +12,203 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import default_collate
+from typing_extensions import TypedDict
 
-from .core.batches import device_of, size, transform
+from .core.batches import device_of, size
 from .core.datasets import Batched, split
 from .core.errors import UserError, unknown
-from .core.seeding import mix, seed_all
-from .core.world import World
-from .data import Reader
 
-__all__ = ["Batched", "Task", "UserError", "device_of", "split", "unknown"]
+__all__ = ["Batched", "Callback", "Phase", "SpecialFacts", "Task", "UserError", "device_of", "split", "unknown"]
 
+IGNORED_LABEL = -100  # torch's losses skip it
 BINARY_SUFFIXES = (".parquet", ".xlsx", ".xls", ".feather", ".npy", ".npz", ".pt", ".gz", ".zip")
 
+Losses = Tensor | Mapping[str, Tensor]
+"""One loss, or several by name. They are all logged, and their sum is trained; or the one named "loss", if any is."""
 
-class Task:
-    """Subclass it, take your options in `__init__`, and write `read`."""
+
+class SpecialFacts(TypedDict, total=False):
+    """The keys of `Task.facts` that the project itself reads. All are optional, and any other key is yours."""
+
+    sizes: dict[str, Any]
+    """Offered to the model's constructor, which gets those that it has a parameter for."""
+
+    target: Any
+    """What the outputs mean, such as the class names. Fine-tuning forgets it if some layer starts anew."""
+
+    fingerprint: Any
+    """Identifies the data. Resuming and evaluating refuse data that gives another one."""
+
+
+@dataclass
+class Phase:
+    """One of several updates that take turns within a step, each with its own optimizer and schedule."""
+
+    name: str
+    step: Callable[[Any, Any], Losses]  # step(model, batch)
+    trains: nn.Module | Sequence[nn.Module | nn.Parameter]
+    every: int = 1  # it runs on each step whose number this divides
+
+
+class Callback:
+    """Code that runs during training. Name yours under `callbacks` in the config. A task is one too."""
+
+    max_steps: int
+    """The length of the run, for anything that follows a schedule. It is set once the data has been read."""
+
+    logbook: dict[str, list[Any]] | None = None  # there is none during init and preflight, whose steps do not count
+
+    def log(self, name: str, value: Any) -> None:
+        """Send a number, an image or batch of images, a text or a table (a list of dicts) to the report and W&B."""
+        if self.logbook is not None:
+            value = value.detach().clone() if isinstance(value, Tensor) else value
+            self.logbook.setdefault(name, []).append(value)
+
+    def after_step(self, model: Any, step: int) -> None:
+        """Runs once after each optimizer step, without gradients. Steps count from 1."""
+
+    def after_validation(self, model: Any, step: int, metrics: dict[str, float]) -> None:
+        """Runs on the model as it was validated: in eval mode, and with the averaged weights if there are any."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint must keep for a resumed run to go on exactly: plain values, tensors or arrays."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave, with its tensors on the CPU. By default, each key becomes an attribute."""
+        for name, value in state.items():
+            setattr(self, name, value)
+
+
+class Task(Callback):
+    """Take your options in `__init__`, or as the fields of a dataclass. They are the `task.` keys of the config."""
 
     facts: dict[str, Any]
-    """What `read` learned from the data, as plain values. Checkpoints keep it, and it is set again before a later
-    `read` or `predict`. facts["sizes"] is offered to the model's constructor."""
+    """What `read` learned from the data, as plain values; see `SpecialFacts`. Checkpoints keep it, and it is set
+    again before a later `read` or `predict`. So fill it with `setdefault`, and use what it holds."""
 
-    collate = staticmethod(default_collate)  # override it to pad examples of different lengths
+    # The data
 
-    def read(self) -> tuple[Any, Any]:
-        """The training and validation data sets, each with `__len__` and `__getitem__`."""
+    def read(self) -> tuple[Any, ...]:
+        """The training and validation data, and optionally test data: data sets with a length, or streams."""
         raise UserError(f"{type(self).__name__} needs a `read` method")
 
-    def forward(self, model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    collate = staticmethod(default_collate)  # examples -> batch; override it to pad examples of different lengths
+
+    def sample_weights(self, dataset: Any) -> Any:
+        """One weight for each training example, to draw it in proportion. None leaves it to `trainer.sampling`."""
+        return None
+
+    def batch_sampler(self, dataset: Any, batch_size: int) -> Iterable[Sequence[int]] | None:
+        """The indices of each batch of an epoch, over all processes. None leaves it to `trainer.sampling`."""
+        return None
+
+    # The loss
+
+    def forward(self, model: Any, batch: Any) -> tuple[Any, Any]:
         """The model's output, and the target."""
-        if not isinstance(batch, list | tuple):
-            raise TypeError(f"the batches are not (input, target), so {type(self).__name__} needs its own `forward`")
+        if not isinstance(batch, list | tuple) or len(batch) < 2:
+            remedy = "its own `forward`, or both `step` and `validation_step`"
+            raise TypeError(f"the batches are not (input, target), so {type(self).__name__} needs {remedy}")
         return model(batch[0]), batch[1]
 
-    def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        """A mean over what `count` counts."""
+    def loss(self, output: Any, target: Any) -> Any:
+        """A mean over what `count` counts, or a dict of them; see `Losses`."""
         if target.is_floating_point() or output.numel() != target.numel() * output.shape[-1]:
             raise TypeError(f"the default takes [..., classes] scores and labels; give {type(self).__name__} a `loss`")
         return F.cross_entropy(output.flatten(0, -2), target.flatten())
 
-    def step(self, model: nn.Module, batch: Any) -> Tensor:
-        return self.loss(*self.forward(model, batch))
+    def step(self, model: Any, batch: Any) -> Any:
+        """The training loss of one batch, or a dict of them; see `Losses`."""
+        output, target = self.forward(model, batch)
+        return self.loss(output, target)
+
+    def phases(self, model: Any) -> list[Phase]:
+        """The updates of one step, in order. Return several to alternate optimizers, as a GAN does."""
+        return [Phase("main", self.step, trains=model)]
 
     def count(self, batch: Any) -> float:
-        """A batch's weight among others: its labels that are not ignored, or else its examples."""
-        last = batch[-1] if isinstance(batch, list | tuple) else None
-        target = batch.get("labels") if hasattr(batch, "get") else last
-        return int((target != -100).sum()) if isinstance(target, Tensor) and target.dtype == torch.long else size(batch)
+        """A batch's weight among others: its labels that are not ignored, or else its examples.
 
-    def totals(self, output: Tensor, target: Tensor) -> Tensor:
+        The labels are the last part of a tuple or, as in Hugging Face's batches, the "labels" of a dict.
+        """
+        labels = None
+        if isinstance(batch, list | tuple):
+            labels = batch[-1]
+        elif isinstance(batch, Mapping):
+            labels = batch.get("labels")
+        if isinstance(labels, Tensor) and labels.dtype == torch.long:
+            return int((labels != IGNORED_LABEL).sum())
+        return size(batch)
+
+    # Validation
+
+    def validation_step(self, model: Any, batch: Any) -> dict[str, Any]:
+        """Means over one batch, by name; each is averaged over the split.
+
+        "output" and "target" are optional, and go to the metric hooks below.
+        """
+        output, target = self.forward(model, batch)
+        return {**named_losses(self.loss(output, target)), "output": output, "target": target}
+
+    def totals(self, output: Any, target: Any) -> Tensor:
         """One tensor of sums over a batch. They are added up over the split, so that `metrics` is exact."""
-        if target.is_floating_point() or output.shape[:-1] != target.shape:
-            return torch.zeros(3, 0)
-        guess, target = output.argmax(-1)[target != -100], target[target != -100]
-        return torch.stack([t.bincount(minlength=output.shape[-1]) for t in (target[guess == target], guess, target)])
+        are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
+        if not are_tensors or target.is_floating_point() or output.shape[:-1] != target.shape:
+            return torch.zeros(3, 0)  # there are no classes to count
+        counted = target != IGNORED_LABEL
+        guessed = output.argmax(-1)[counted]
+        actual = target[counted]
+        right = actual[guessed == actual]
+        return torch.stack([labels.bincount(minlength=output.shape[-1]) for labels in (right, guessed, actual)])
 
     def metrics(self, totals: Tensor) -> dict[str, float]:
         """From what `totals` gave, so override the two together."""
-        right, guessed, actual = totals
+        right, guessed, actual = totals  # each [classes]
         if not actual.any():
             return {}
-        f1 = (2 * right / (guessed + actual)).nanmean()
-        return {"accuracy": float(right.sum() / actual.sum()), "macro_f1": float(f1)}
+        accuracy = right.sum() / actual.sum()
+        f1 = 2 * right / (guessed + actual)
+        return {"accuracy": float(accuracy), "macro_f1": float(f1.nanmean())}
 
-    def predict(self, model: nn.Module, input: Path) -> str:
+    def gathered_metrics(self, outputs: Any, targets: Any) -> dict[str, float]:
+        """Metrics that need the whole split at once, such as AUROC. Outputs are kept only if you override this."""
+        return {}
+
+    def metric_objects(self) -> Mapping[str, Any]:
+        """torchmetrics objects by name. Each is updated with every batch's output and target."""
+        return {}
+
+    # A trained run on other data
+
+    def read_labelled(self, input: Path) -> Any:
+        """One data set of every example in another file or folder, for `evaluate input=FILE`.
+
+        None stands for the default: all that `read` gives when `self.path` is that file.
+        """
+        return None
+
+    def predict(self, model: Any, input: Path) -> str:
         """The text of the output file."""
         raise UserError(f"{type(self).__name__} has no predict method yet")
 
-    def predict_file(self, model: nn.Module, input: Path, suffix: str) -> bytes:
+    def predict_file(self, model: Any, input: Path, suffix: str) -> bytes:
         """The content of an output file with this suffix, such as ".csv". Override it to write other formats."""
         if suffix in BINARY_SUFFIXES:
             raise UserError(f"{type(self).__name__} predicts as text, so it cannot write a {suffix} file")
         return self.predict(model, input).encode(errors="backslashreplace")
 
-    def read_labelled(self, input: Path) -> Any:
-        """One data set of every example in another file or folder, prepared by the `facts` of the training data."""
-        raise UserError(f"{type(self).__name__} has no read_labelled method yet")
+
+def named_losses(losses: Losses) -> dict[str, Tensor]:
+    """The losses by name, with the one that is trained under "loss"."""
+    if not isinstance(losses, Mapping):
+        return {"loss": losses}
+    if "loss" in losses:
+        return dict(losses)
+    first, *others = losses.values()
+    return {"loss": sum(others, first), **losses}
 
 
-@torch.no_grad()
-def validate(task: Task, model: nn.Module, data: Reader, batch_size: int, world: World) -> dict[str, float]:
-    """The loss and metrics over every example, each counted once."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    sums: Any = 0
-    for index, (batch, counts) in enumerate(data.once(batch_size, world)):
-        seed_all(mix(data.seed, index, world.rank))  # a model that samples gives the same metrics every time
-        count = task.count(batch) * counts
-        output, target = task.forward(model, transform(lambda t: t.to(device_of(model)), batch))
-        loss, totals = float(task.loss(output, target)) * count if count else 0.0, task.totals(output, target).cpu()
-        sums = sums + torch.cat([torch.tensor([loss, count], dtype=torch.float64), totals.double().flatten() * counts])
-    for module, mode in modes.items():
-        module.training = mode
-    sums = world.sum(sums)
-    metrics = {"loss": sums[0] / sums[1]} | task.metrics(sums[2:].view(totals.shape))
-    return {f"val/{name}": float(value) for name, value in metrics.items()}
+def overrides(callback: Callback, hook: str) -> bool:
+    """Whether a task or callback has its own version of this hook. One that has not is never called."""
+    return getattr(type(callback), hook) is not getattr(Task, hook)

@@ -18,9 +18,9 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from curry_train.infra.core.safe_files import RUNS
 from curry_train.infra.findings import Findings, check, error, warning
 from curry_train.infra.probe import Probe
+from curry_train.infra.run import RUNS
 from curry_train.infra.task import Task, UserError, device_of, split
 from curry_train.tasks.spreadsheet import to_csv
 

@@ -1,18 +1,10 @@
-"""Writing files so that neither a crash nor a second run can destroy them."""
+"""Writing files so that a crash cannot leave half of one."""
 
 import os
-import secrets
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
-
-RUNS = Path("runs")
-
-
-def new_folder(label: str, tag: str = "") -> Path:
-    return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{tag or secrets.token_hex(3)}"
 
 
 @contextmanager

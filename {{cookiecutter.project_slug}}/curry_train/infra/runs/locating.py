@@ -1,0 +1,99 @@
+"""Which folder a run goes in, and what it continues from."""
+
+import hashlib
+import json
+import os
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..core.errors import UserError
+from . import checkpoints
+from .sameness import differences
+
+RUNS = Path("runs")
+TAG_LENGTH = 6
+
+
+@dataclass(frozen=True)
+class Location:
+    folder: Path  # to train in
+    source: Path | None = None  # the run folder or checkpoint to continue from
+
+    @property
+    def home(self) -> Path:
+        """Where the run's earlier steps were trained."""
+        if self.source is None:
+            return self.folder
+        return self.source.parent.parent if self.source.is_file() else self.source
+
+    @property
+    def in_place(self) -> bool:
+        return self.source is not None and self.source.resolve() == self.folder.resolve()
+
+
+def new_folder(label: str, tag: str = "") -> Path:
+    tag = tag or secrets.token_hex(TAG_LENGTH // 2)
+    return RUNS / f"{time.strftime('%Y%m%d-%H%M%S')}-{label}-{tag}"
+
+
+def stored_config(folder: Path) -> dict[str, Any]:
+    return yaml.safe_load((folder / "config.yaml").read_bytes())
+
+
+def locate_run(config: dict[str, Any]) -> Location:
+    label = config["task"]["_target_"].rpartition(".")[2].lower()
+    tag = _launch_tag(config)
+    resume = config["resume"]
+    folder = Path(config["run_dir"]).expanduser() if config["run_dir"] else None
+
+    if _restarted():
+        earlier = folder or max(RUNS.glob(f"*-{tag}"), default=None)
+        if earlier and ((earlier / "config.yaml").exists() or resume in (None, "latest")):
+            return Location(earlier, earlier)
+    if resume is None:
+        return Location(folder or new_folder(label, tag))
+    if resume == "latest":
+        folder = folder or _latest_run(label, config)
+        return Location(folder, folder)
+
+    source = Path(resume).expanduser()
+    if not source.exists():
+        raise UserError(f"there is nothing to resume at {source}")
+    home = source if source.is_dir() else source.parent.parent
+    if source.is_dir() or checkpoints.numbered(home)[-1:] == [source]:
+        return Location(folder or home, home)
+    return Location(folder or new_folder(label, tag), source)  # going back must not overwrite what came later
+
+
+def _latest_run(label: str, config: dict[str, Any]) -> Path:
+    """The newest run of this very command. Failing that the task's newest, so that the refusal can name what differs."""
+    saved = [path for run in RUNS.glob(f"*-{label}-*") for path in run.glob("checkpoints/*.pt")]
+    if not saved:
+        raise UserError(f"resume=latest found no {label} checkpoint under {RUNS}/; pass run_dir")
+    saved.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+    newest_first = list(dict.fromkeys(path.parents[1] for path in saved))
+    for folder in newest_first:
+        if (folder / "config.yaml").exists() and not differences(stored_config(folder), config):
+            return folder
+    return newest_first[0]
+
+
+def _restarted() -> bool:
+    return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+
+
+def _launch_tag(config: dict[str, Any]) -> str:
+    """The same for one command over the restarts of its Slurm job or torchrun. Outside those it is empty."""
+    if "SLURM_JOB_ID" in os.environ:
+        launch = os.environ["SLURM_JOB_ID"]
+    elif "TORCHELASTIC_RUN_ID" in os.environ:
+        launch = f"{os.environ['TORCHELASTIC_RUN_ID']} {os.getppid()}"
+    else:
+        return ""
+    command = json.dumps([launch, config], default=str)  # one job may run several commands
+    return hashlib.sha256(command.encode()).hexdigest()[:TAG_LENGTH]

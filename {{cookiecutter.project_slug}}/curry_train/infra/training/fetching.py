@@ -1,0 +1,87 @@
+"""Indices turned into a batch. An example's randomness comes from its place in the run, whichever process reads it."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset, default_collate
+
+from ..core.datasets import Batched
+from ..core.seeding import NUMPY_SEED_LIMIT, mix, seed_all
+
+Collate = Callable[[list[Any]], Any]
+BAIT_SEED = 0
+
+
+@dataclass(frozen=True)
+class GlobalGenerator:
+    seed: Callable[[int], Any]
+    has_moved: Callable[[], bool]  # since it was given BAIT_SEED
+
+
+def _global_generators() -> dict[str, GlobalGenerator]:
+    python_next = random.Random(BAIT_SEED).random()
+    numpy_next = np.random.RandomState(BAIT_SEED).random()
+    torch_state = torch.Generator().manual_seed(BAIT_SEED).get_state()
+    return {
+        "python": GlobalGenerator(random.seed, lambda: random.random() != python_next),
+        "numpy": GlobalGenerator(
+            lambda seed: np.random.seed(seed % NUMPY_SEED_LIMIT), lambda: np.random.random() != numpy_next
+        ),
+        "torch": GlobalGenerator(
+            torch.default_generator.manual_seed, lambda: not torch.get_rng_state().equal(torch_state)
+        ),
+    }
+
+
+GENERATORS = _global_generators()
+
+
+class Fetcher:
+    """Seeding for each example costs more than reading a simple one, so it seeds only the generators in use.
+
+    The others are set as bait. If one of them has moved after a batch, that batch is read again, seeded. The result
+    is always what seeding everything would have given.
+    """
+
+    def __init__(self, dataset: Any, collate: Collate, seed: int) -> None:
+        self.dataset = dataset
+        self.collate = collate
+        self.seed = seed
+        self.in_use: list[str] = []
+
+    def fetch(self, place: int, indices: Tensor) -> Any:
+        """`place` is the number of examples that the run has read before these."""
+        if type(self.dataset) is TensorDataset and self.collate is default_collate:
+            return [tensor.index_select(0, indices.to(tensor.device)) for tensor in self.dataset.tensors]
+        if isinstance(self.dataset, Batched):
+            seed_all(mix(self.seed, place))
+            return self.dataset.__getitems__(indices)
+        while True:
+            baits = [name for name in GENERATORS if name not in self.in_use]
+            for name in baits:
+                GENERATORS[name].seed(BAIT_SEED)
+            batch = self.collate(self._examples(place, indices.tolist()))
+            taken = [name for name in baits if GENERATORS[name].has_moved()]
+            if not taken:
+                return batch
+            self.in_use += taken
+
+    def _examples(self, first_place: int, indices: list[int]) -> list[Any]:
+        dataset = self.dataset
+        if not self.in_use:
+            if hasattr(dataset, "__getitems__"):  # as a DataLoader would; Hugging Face's data sets have it
+                return dataset.__getitems__(indices)
+            return [dataset[index] for index in indices]
+        seeders = [GENERATORS[name].seed for name in self.in_use]
+        examples = []
+        for place, index in enumerate(indices, first_place):
+            seed = mix(self.seed, place)
+            for seeder in seeders:
+                seeder(seed)
+            examples.append(dataset[index])
+        return examples

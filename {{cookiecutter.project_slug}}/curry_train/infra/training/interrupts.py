@@ -1,0 +1,42 @@
+"""SIGTERM and Ctrl-C, put off until the loop has finished its step and saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..core.world import World
+
+SIGNAL_EXIT_BASE = 128  # the shell's convention: a process ended by signal n exits with 128 + n
+
+
+@dataclass
+class Interrupts:
+    world: World
+    received: int | None = None
+
+    def note(self, number: int, _frame: object) -> None:
+        self.received = number
+
+    def any_received(self) -> bool:
+        """By any rank, since they have to stop after the same step."""
+        return self.world.any(self.received is not None)
+
+    @property
+    def exit_code(self) -> int:
+        return SIGNAL_EXIT_BASE + (self.received or signal.SIGTERM)
+
+
+@contextmanager
+def interrupts_deferred(world: World) -> Iterator[Interrupts]:
+    interrupts = Interrupts(world)
+    handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other may set a handler
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handlers[number] = signal.signal(number, interrupts.note)
+    try:
+        yield interrupts
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

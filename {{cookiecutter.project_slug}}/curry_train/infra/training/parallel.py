@@ -1,0 +1,100 @@
+"""A model spread over the processes, by DDP or FSDP2.
+
+What is wrapped is the task's call of the model, not the model. So a task always gets its own module, whose
+attributes and methods it may use, and may call it any number of times in a step.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..core.world import World
+from .settings import TrainerSettings
+
+
+class Caller(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[Any, Any], Any], get_batch: Callable[[], Any]) -> Any:
+        return function(self.model, get_batch())
+
+
+class Parallel:
+    def __init__(self, model: nn.Module, settings: TrainerSettings, world: World) -> None:
+        self.model = model
+        self.settings = settings
+        self.world = world
+        self.sharded = world.size > 1 and settings.strategy == "fsdp"
+        self.replicated = world.size > 1 and settings.strategy == "ddp"
+        if world.size > 1:  # only rank 0 has initialized its weights
+            model.load_state_dict(world.from_main(model.state_dict))
+        self.caller = Caller(torch.compile(model) if settings.compile else model)
+        if self.sharded:
+            self._shard()
+        self._replicas: dict[str, nn.parallel.DistributedDataParallel] = {}
+
+    def call(self, function: Callable[[Any, Any], Any], batch: Any, phase: str | None = None) -> Any:
+        """`function(model, batch)`. Within a training phase, the ranks average the gradients that follow from it."""
+        # The batch goes in a function, since the wrappers would rebuild it and lose its type.
+        if self.sharded:
+            return self.caller(function, lambda: batch)
+        if self.replicated and phase is not None:
+            return self._replica(phase)(function, lambda: batch)
+        return function(self.caller.model, batch)
+
+    def unsynced(self, phase: str) -> AbstractContextManager[Any]:
+        """Around every accumulated part but the last."""
+        return self._replica(phase).no_sync() if self.replicated else nullcontext()
+
+    def trainable_changed(self) -> None:
+        self._replicas.clear()
+
+    def settle(self) -> None:
+        """Make the ranks alike between steps: the same running statistics, and every shard back in place."""
+        if self.world.size == 1:
+            return
+        for buffer in self.model.buffers():
+            contiguous = buffer.contiguous()
+            torch.distributed.broadcast(contiguous, 0)
+            buffer.copy_(contiguous)
+        if self.sharded:
+            for module in self.caller.modules():
+                if hasattr(module, "reshard"):
+                    module.reshard()  # type: ignore[operator]
+
+    def _replica(self, phase: str) -> nn.parallel.DistributedDataParallel:
+        """DDP waits for the gradient of whatever was trainable when it was made, so each phase has its own."""
+        if phase not in self._replicas:
+            unused = self.settings.unused_parameters
+            self._replicas[phase] = nn.parallel.DistributedDataParallel(self.caller, find_unused_parameters=unused)
+        return self._replicas[phase]
+
+    def _shard(self) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(self.world.device.type, (self.world.size,))
+        for block in reversed(_blocks(self.model)):  # inner ones first
+            fully_shard(block, mesh=mesh)
+        fully_shard(self.caller, mesh=mesh)
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The members of each ModuleList or Sequential that can be gathered on their own. Tied weights stay with the root."""
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    blocks = []
+    for stack in model.modules():
+        if not isinstance(stack, nn.ModuleList | nn.Sequential):
+            continue
+        for block in stack:
+            is_callable = not isinstance(block, nn.ModuleList | nn.ModuleDict)
+            is_tied = any(uses[parameter] > 1 for parameter in block.parameters())
+            if list(block.children()) and is_callable and not is_tied:
+                blocks.append(block)
+    return blocks

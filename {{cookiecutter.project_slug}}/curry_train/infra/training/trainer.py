@@ -1,0 +1,171 @@
+"""A run in progress: it takes a step, validates, or gives its state. train.py says when."""
+
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from ..core.modes import modes_kept
+from ..core.seeding import mix, seed_all
+from ..core.world import World
+from ..task import Callback, overrides
+from .averaging import Average
+from .blueprint import Blueprint
+from .diagnosis import first_bad_place
+from .history import History
+from .journal import Journal
+from .settings import Interval
+from .source import Source
+from .step import Step, on_the_host
+from .validation import Validator, prefixed
+
+
+class Trainer:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        train_source: Source,
+        val_source: Source,
+        validator: Validator,
+        callbacks: dict[str, Callback],
+        resumed: dict[str, Any] | None = None,
+    ) -> None:
+        self.model = blueprint.model
+        self.task = blueprint.task
+        self.timeline = blueprint.timeline
+        self.settings = blueprint.timeline.settings
+        self.max_steps = blueprint.timeline.max_steps
+        self.world = train_source.reading.world
+        self.train_source = train_source
+        self.val_source = val_source
+        self.validator = validator
+        self.callbacks = callbacks
+
+        self.step = Step(blueprint, self.world, train_source.reading.seed)
+        self.average = Average(self.model, self.step.optimized, self.settings.ema) if self.settings.ema else None
+        self.history = History()
+        self.journal = Journal(self.world, len(self.step.phases) > 1, self.step.scaler.is_enabled())
+        self.listeners: list[Callback] = [self.task, *callbacks.values()]
+        self.after_step = [listener.after_step for listener in self.listeners if overrides(listener, "after_step")]
+        for listener in self.listeners:
+            listener.logbook = self.journal.logbook
+        if resumed:
+            self._restore(resumed)
+        self.batches = train_source.steps(self.history.step, resumed["stream"] if resumed else None)
+
+    @property
+    def finished(self) -> bool:
+        patience = self.settings.patience
+        out_of_patience = patience is not None and self.history.stale >= patience
+        return self.history.step >= self.max_steps or out_of_patience
+
+    def is_due(self, interval: Interval) -> bool:
+        """Everything is due at the end."""
+        return self.timeline.is_due(self.history.step, interval) or self.finished
+
+    def train_step(self) -> None:
+        number = self.history.step + 1
+        outcomes = self.step.take(number, next(self.batches))
+        self.history.step = number
+        if self.after_step:
+            with torch.no_grad():
+                for hook in self.after_step:
+                    hook(self.model, number)
+        if self.average:
+            self.average.update(number)
+        self.journal.record(number, outcomes)
+        if any(outcome.skipped is True for outcome in outcomes):  # known without waiting, so look while it is fresh
+            self._catch_up()
+
+    def validate(self) -> dict[str, float]:
+        self._catch_up()
+        parallel = self.step.parallel
+        parallel.settle()
+        with self.average.applied() if self.average else nullcontext():
+            filler = self.val_source.first_batch if parallel.sharded else None
+            metrics = self.validator.validate(self.model, self.val_source.one_pass(), self.world, parallel.call, filler)
+            metrics = prefixed("val", metrics)
+            self._after_validation(metrics)
+            parallel.settle()
+        self.journal.record(self.history.step, [])
+        self.history.note_validation(metrics, self.settings)
+        for phase in self.step.phases:
+            phase.schedule.after_validation(metrics[self.settings.monitor])
+        return metrics
+
+    def _after_validation(self, metrics: dict[str, float]) -> None:
+        def notify(model: Any, _: Any) -> None:
+            for listener in self.listeners:
+                listener.after_validation(model, self.history.step, dict(metrics))
+
+        seed_all(mix(self.step.seed, self.world.rank))  # samples drawn at each validation can then be compared
+        with torch.no_grad(), modes_kept(self.model):
+            self.model.eval()
+            self.step.parallel.call(notify, None)
+
+    def take_row(self) -> dict[str, float]:
+        """The means since the last row, and the learning rates."""
+        self._catch_up()
+        row = {"step": self.history.step, **self.history.take_means()}
+        for phase in self.step.phases:
+            name = f"lr/{phase.name}" if len(self.step.phases) > 1 else "lr"
+            row[name] = float(phase.updater.optimizer.param_groups[0]["lr"])
+        return row
+
+    def take_media(self) -> dict[str, Any]:
+        media = self.journal.media
+        self.journal.media = {}
+        return media
+
+    def is_diverging(self) -> bool:
+        self._catch_up()
+        return self.history.is_diverging
+
+    def _catch_up(self) -> None:
+        self.step.require_frozen_to_stay_frozen()
+        self.journal.read_into(self.history, self._locate_fault)
+
+    def _locate_fault(self, number: int) -> str:
+        return first_bad_place(self.step, number, self.train_source.reread(number))
+
+    def state(self) -> dict[str, Any]:
+        """All that is needed to go on exactly. Every rank must call this."""
+        self._catch_up()
+        callback_states = {name: callback.state_dict() for name, callback in self.callbacks.items()}
+        own = on_the_host({"task": self.task.state_dict(), "callbacks": callback_states})
+        return {
+            **self.step.state(),
+            "step": self.history.step,
+            "progress": asdict(self.history),
+            "average": on_the_host(self.average.state_dict()) if self.average else None,
+            "hooks": self.world.gather(own),  # by rank, since each has seen other batches
+            "stream": self.train_source.state(),
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.step.restore(state)
+        self.history = History(**state["progress"])
+        if self.average:
+            self.average.load_state_dict(state["average"])
+
+    def close(self) -> None:
+        """Stop the workers."""
+        self.batches.close()
+        self.val_source.close()
+        for listener in self.listeners:
+            listener.logbook = None
+
+
+def restore_hooks(state: dict[str, Any], task: Callback, callbacks: dict[str, Callback], world: World) -> None:
+    """Give the task and the callbacks their saved state.
+
+    This comes before preflight, and so before there is a trainer.
+    """
+    by_rank = state["hooks"]
+    own = by_rank[world.rank] if len(by_rank) == world.size else by_rank[0]
+    saved = [(task, own["task"])]
+    saved += [(callback, own["callbacks"].get(name)) for name, callback in callbacks.items()]
+    for listener, values in saved:
+        if values:
+            listener.load_state_dict(values)
