@@ -1,6 +1,10 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import settings
+
+from curry_train import train
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
@@ -11,3 +15,21 @@ torch.set_num_threads(1)  # the tests run side by side
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("WANDB_MODE", raising=False)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs a command in this process as the shell would, and gives what it printed."""
+
+    def run(*arguments, ok=True, main=train.main, traceback=False):
+        monkeypatch.setattr(sys, "argv", ["train", *arguments])
+        code = 0
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code
+        output = "".join(capsys.readouterr())
+        assert (code == 0) == ok and ("Traceback" in output) == traceback, output
+        return output
+
+    return run

@@ -10,19 +10,22 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from curry_train.infra import checkpoint
+from curry_train.cli import compose
 from curry_train.infra.run import read_rows
+from curry_train.infra.runs import checkpoints
 from curry_train.infra.task import Task
+from curry_train.train import train
 
 ROOT = Path(__file__).parents[1]
 PROJECT = ROOT / "{{cookiecutter.project_slug}}"
 TRAIN = ["-m", "curry_train.train"]
 TORCHRUN = ["-m", "torch.distributed.run"]
+TWO = [*TORCHRUN, "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 TOY = ["task._target_=helpers.Toy", "model._target_=helpers.ToyNet", "wandb.mode=disabled"]
 
 
 def environment(**extra):
-    paths = os.pathsep.join(map(str, (PROJECT, ROOT / "tests")))
+    paths = os.pathsep.join(map(str, (PROJECT, ROOT / "tests", ROOT / "tests/casebook", ROOT / "tests/training")))
     return os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | extra
 
 
@@ -45,6 +48,36 @@ def python(*arguments, cwd, ok=True, **extra):
     return finish(start(*arguments, cwd=cwd, **extra), ok)
 
 
+def run(*overrides, task="helpers.Toy", model="helpers.ToyNet"):
+    """A short run in this process, into run/ unless the overrides say otherwise."""
+    targets = [f"task._target_={task}", f"model._target_={model}", "~task.fold", "~task.folds"]
+    short = ["trainer.max_steps=40", "trainer.log_every=10", "trainer.validate_every=20", "trainer.checkpoint_every=10"]
+    return train(compose(*targets, *short, "wandb.mode=disabled", "run_dir=run", *overrides))
+
+
+def assert_resumes_exactly(*overrides, step=10, **targets):
+    """Train whole/, then again from its checkpoint of `step`, into resumed/."""
+    common = [*overrides, "trainer.keep_checkpoints=99"]
+    summary = run(*common, "run_dir=whole", **targets)
+    checkpoint = checkpoints.step_path(Path("whole"), step)
+    run(*common, f"resume={checkpoint}", "run_dir=resumed", "preflight.enabled=false", **targets)
+    assert_same_run(Path("whole"), Path("resumed"))
+    return summary
+
+
+def git(*arguments, cwd):
+    command = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, check=True, capture_output=True).stdout
+
+
+def commit(folder):
+    """Commit all that a folder holds, and give the commit."""
+    git("init", cwd=folder)
+    git("add", "-A", cwd=folder)
+    git("commit", "-m", "Change", cwd=folder)
+    return git("rev-parse", "HEAD", cwd=folder).decode().strip()
+
+
 def wait_for_step(process, folder, step):
     while not any(row["step"] >= step for row in read_rows(folder)[-1:]):
         assert process.poll() is None, process.communicate()[0]
@@ -52,7 +85,7 @@ def wait_for_step(process, folder, step):
 
 
 def weights(folder):
-    return checkpoint.read(folder, "latest")["model"]
+    return checkpoints.read_checkpoint(folder, "latest")["model"]
 
 
 def assert_same_run(a, b):
@@ -79,6 +112,7 @@ class Noisy(Dataset):
 
 class Toy(Task):
     def __init__(self, fold=0, folds=5):
+        self.fold = fold
         self.calls = 0
 
     def read(self):

@@ -5,18 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TOY, Noisy, Toy
+from helpers import Noisy, Toy, run
 from torch.utils.data import DataLoader, random_split
 
-from curry_train.cli import compose
 from curry_train.evaluate import evaluate
 from curry_train.infra.core.errors import UserError
 from curry_train.infra.run import read_rows
-from curry_train.train import train
-
-
-def run(*overrides):
-    return train(compose(*TOY, "trainer.max_steps=60", "trainer.validate_every=20", "run_dir=run", *overrides))
 
 
 def test_a_random_split_and_a_model_that_samples_evaluate_as_they_validated(monkeypatch):
@@ -35,7 +29,7 @@ def test_an_unusual_metric_needs_its_direction(monkeypatch):
 
 
 def test_a_fault_in_the_last_validation_batch_shows_before_training(monkeypatch):
-    monkeypatch.setattr(Toy, "totals", lambda _, output, target: output[15, 0])
+    monkeypatch.setattr(Toy, "totals", lambda _, output, target: output.sum(0)[0] + 0 * output[15, 0])
     with pytest.raises(IndexError):
         run("trainer.batch_size=16", "trainer.log_every=1")
     assert not read_rows(Path("run"))

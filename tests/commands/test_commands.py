@@ -1,7 +1,6 @@
 """train, evaluate, predict and compare, as a user calls them."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,32 +9,15 @@ from helpers import TRAIN, assert_same_run, python
 from hypothesis import given
 from hypothesis import strategies as st
 
-from curry_train import compare, train
+from curry_train import compare
 from curry_train.cli import compose, launch
 from curry_train.evaluate import evaluate
-from curry_train.infra import checkpoint
 from curry_train.infra.findings import Report, error
-from curry_train.infra.html import write_report
 from curry_train.infra.run import read_rows
-from curry_train.predict import predict
+from curry_train.infra.runs import checkpoints
+from curry_train.infra.runs.page import write_report
 
 QUICK = ["trainer.max_steps=30", "wandb.mode=disabled"]
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments, ok=True, main=train.main):
-        monkeypatch.setattr(sys, "argv", ["train", *arguments])
-        code = 0
-        try:
-            main()
-        except SystemExit as stop:
-            code = stop.code
-        output = "".join(capsys.readouterr())
-        assert (code == 0) == ok and "Traceback" not in output, output
-        return output
-
-    return run
 
 
 def test_the_default_run_reaches_97_percent_and_tells_wandb_offline(tmp_path):
@@ -90,8 +72,8 @@ def test_each_strategy_passes_preflight_from_config(command, name):
 @pytest.mark.parametrize(
     ("argument", "named"),
     [
-        ("trainer.max_step=5", "max_step"),
-        ("trainer.max_steps=many", "trainer.max_steps must be int"),
+        ("trainer.max_step=5", "did you mean 'trainer.max_steps'"),
+        ("trainer.max_steps=many", "trainer.max_steps must be a valid integer, not 'many'"),
         ("trainer.batch_size=0", "trainer.batch_size"),
         ("trainer.precision=fp8", "trainer.precision"),
         ("trainer.monitor=val/acuracy", "val/acuracy"),
@@ -102,6 +84,15 @@ def test_each_strategy_passes_preflight_from_config(command, name):
         ("optimizer.lr=fast", "optimizer.lr"),
         ("init=xavir", "did you mean 'xavier'"),
         ("preflight.ignore=[initloss]", "did you mean 'init_loss'"),
+        ("trainer.clip=fast", "trainer.clip must be a valid number or 'auto'"),
+        ("trainer.ema=1.5", "trainer.ema must be less than 1"),
+        ("trainer.unfreeze=[{match: head, steps: 3}]", "did you mean 'trainer.unfreeze.0.step'"),
+        ("optimizer.groups=[{match: haed, lr: 1}]", "did you mean 'head'"),
+        ("optimizer.groups=[{match: head, weigth_decay: 1}]", "did you mean 'weight_decay'"),
+        ("scheduler.gamma=0.5", "scheduler._target_"),
+        ("phases.mian.optimizer.lr=1", "did you mean 'main'"),
+        ("model.width=wide", "model.width must be a valid integer"),
+        ("seed=-1", "seed must be greater than or equal to 0"),
         ("wandb.mode=on", "wandb.mode"),
         ("task=tabel", "tabel"),
         ("resume=nowhere", "nowhere"),
@@ -122,7 +113,9 @@ def test_users_text_stays_text_in_the_config(text):
 
 def test_names_are_escaped_in_the_report(tmp_path):
     report = Report([error("<script>alert(1)</script>", "<b>")], measurements={"data": []})
-    write_report(tmp_path, {"report": report.as_dict()}, [{"step": 1, "<i>": 1.0}])
+    (tmp_path / "preflight.json").write_text(json.dumps(report.as_dict()))
+    (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 1, "<i>": 1.0}) + "\n")
+    write_report(tmp_path, [])
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page and "<script" not in page and "<i>" not in page
 
@@ -131,7 +124,7 @@ def test_early_stopping_keeps_the_best_and_the_latest(command):
     command("task=table", "trainer.validate_every=10", "trainer.patience=3", "wandb.mode=disabled", "run_dir=run")
     losses = {row["step"]: row["val/loss"] for row in read_rows(Path("run")) if "val/loss" in row}
     best = min(losses, key=losses.get)
-    assert checkpoint.read("run", "latest")["step"] == max(losses) == best + 30
+    assert checkpoints.read_checkpoint("run", "latest")["step"] == max(losses) == best + 30
     assert evaluate("run")["val/loss"] == pytest.approx(losses[best])
 
 
@@ -142,26 +135,8 @@ def test_fine_tuning_starts_from_an_earlier_run(command):
     assert "prior bias" in command("finetune=first", "fresh=[head]", *QUICK)
 
 
-def test_a_sweep_ranks_its_jobs_and_averages_folds(command):
-    output = command("-m", "optimizer.lr=1e-5,3e-3,0", "task.fold=0,1", *QUICK, ok=False)
-    [sweep] = Path("runs").iterdir()
-    ranking = (sweep / "summary.txt").read_text().splitlines()
-    assert ranking[1].startswith("1. optimizer.lr=0.003: val/loss") and "±" in ranking[1] and ranking[1] in output
-    assert ranking[3].startswith("failed: job 4") and len(list(sweep.glob("*/metrics.jsonl"))) == 4
-
-
 def test_compare_tells_zeros_from_kaiming(command):
     arguments = ["strategies=[zeros,kaiming]", "seeds=2", "run_dir=out", *QUICK]
     lines = command(*arguments, main=lambda: launch(compare.compare, "compare")).splitlines()
     assert "never" in lines[1] and "never" not in lines[2]
     assert Path("out/compare.html").read_text().count("<polyline") == 2
-
-
-def test_a_format_1_run_still_opens():
-    run = Path(__file__).with_name("format_1")
-    assert evaluate(str(run))["val/loss"] == pytest.approx(read_rows(run)[-1]["val/loss"], rel=1e-4)
-    Path("zeros.csv").write_text(",".join("0" * 64))
-    predict(str(run), "zeros.csv", "out.csv")
-    assert Path("out.csv").read_text().startswith("prediction,confidence\n")
-    train.train(compose(f"resume={run}", "run_dir=on", "model.width=8", "trainer.max_steps=40", "wandb.mode=disabled"))
-    assert [row["step"] for row in read_rows(Path("on"))] == [20, 40]

@@ -12,11 +12,11 @@ import torch
 from helpers import TOY, TRAIN, Toy, assert_same_run, finish, python, start, wait_for_step, weights
 
 from curry_train.cli import compose
-from curry_train.infra import checkpoint
 from curry_train.infra.core.errors import UserError
 from curry_train.infra.core.seeding import mix
-from curry_train.infra.engine import Engine
 from curry_train.infra.run import read_rows
+from curry_train.infra.runs import checkpoints
+from curry_train.infra.training.updates import Updater
 from curry_train.train import train
 
 KILLS = int(os.environ.get("KILLS", 4))
@@ -44,7 +44,7 @@ def test_random_kills_end_with_the_unbroken_runs_weights(unbroken, tmp_path):
         finish(process, ok=False)
     assert "resuming after step" in python(*TRAIN, *HARD, "run_dir=run", "resume=latest", cwd=tmp_path)
     assert_same_run(folder, unbroken)
-    assert len(checkpoint.numbered(folder)) == 3
+    assert len(checkpoints.numbered(folder)) == 3
 
 
 def test_signals_save_and_exit_nonzero_and_the_folder_is_locked(unbroken, tmp_path):
@@ -58,7 +58,7 @@ def test_signals_save_and_exit_nonzero_and_the_folder_is_locked(unbroken, tmp_pa
         process.send_signal(signal.SIGCONT)
         output = finish(process, ok=False)
         assert process.returncode == 128 + number and "Traceback" not in output, output
-        assert checkpoint.read("run", "latest")["step"] >= step
+        assert checkpoints.read_checkpoint("run", "latest")["step"] >= step
     train(compose(*HARD, "run_dir=run", "resume=latest"))
     assert_same_run(tmp_path / "run", unbroken)
 
@@ -66,7 +66,7 @@ def test_signals_save_and_exit_nonzero_and_the_folder_is_locked(unbroken, tmp_pa
 def test_a_damaged_checkpoint_is_named_and_the_one_before_used(capsys):
     for name in ("whole", "hurt"):
         train(compose(*SHORT, f"run_dir={name}"))
-    newest = checkpoint.numbered(Path("hurt"))[-1]
+    newest = checkpoints.numbered(Path("hurt"))[-1]
     content = bytearray(newest.read_bytes())
     content[content.index(weights("hurt")["4.weight"].numpy().tobytes())] ^= 1
     newest.write_bytes(content)
@@ -78,7 +78,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_used(capsys):
 
 def test_a_full_disk_leaves_the_last_good_checkpoint(monkeypatch):
     def save(state, file, real=torch.save):
-        if state["step"] == 30:
+        if state.get("step") == 30 and "best" not in getattr(file, "name", "best"):
             file.write(b"half")
             raise OSError(errno.ENOSPC, "No space left on device")
         real(state, file)
@@ -86,7 +86,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(monkeypatch):
     monkeypatch.setattr(torch, "save", save)
     with pytest.raises(UserError, match="No space left"):
         train(compose(*SHORT, "run_dir=run"))
-    assert checkpoint.read("run", "latest")["step"] == 20
+    assert checkpoints.read_checkpoint("run", "latest")["step"] == 20
     assert len(list(Path("run/checkpoints").iterdir())) == 2
 
 
@@ -97,7 +97,7 @@ def test_an_old_run_is_never_overwritten():
         train(compose(*SHORT, "run_dir=run"))
     with pytest.raises(UserError, match=r"seed was 0 and is 1; optimizer.lr was 0.002 and is 0.5"):
         train(compose(*SHORT, "run_dir=run", "resume=latest", "seed=1", "optimizer.lr=0.5"))
-    train(compose(*SHORT, f"resume={checkpoint.step_path(Path('run'), 20)}"))
+    train(compose(*SHORT, f"resume={checkpoints.step_path(Path('run'), 20)}"))
     assert before == {path: path.read_bytes() for path in Path("run").rglob("*.*")}
     assert_same_run(next(Path("runs").iterdir()), Path("run"))
 
@@ -123,13 +123,15 @@ def spoil(monkeypatch, when, change):
 
 def skip_on_device(monkeypatch):
     """Take the branch that CUDA takes. The CPU's fused Adam obeys the same attributes."""
-    monkeypatch.setattr(Engine, "skips_on_device", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(Updater, "decides_on_device", property(lambda _: True, lambda *_: None), raising=False)
 
 
-def test_the_step_that_never_waits_clips_alike(monkeypatch):
-    train(compose(*SHORT, "trainer.clip=0.01", "optimizer.eps=1e-3", "run_dir=waits"))
+@pytest.mark.parametrize("clip", ["0.01", "auto", "null"])
+def test_the_step_that_never_waits_clips_alike(monkeypatch, clip):
+    spoil(monkeypatch, lambda seed, _: seed == mix(0, 13, 0), lambda out: out + 1e4 * (out - out.detach()))
+    train(compose(*SHORT, f"trainer.clip={clip}", "optimizer.eps=1e-3", "run_dir=waits"))
     skip_on_device(monkeypatch)
-    train(compose(*SHORT, "trainer.clip=0.01", "optimizer.eps=1e-3", "run_dir=never"))
+    train(compose(*SHORT, f"trainer.clip={clip}", "optimizer.eps=1e-3", "run_dir=never"))
     torch.testing.assert_close(weights("waits"), weights("never"))
 
 
@@ -141,15 +143,15 @@ def test_a_nan_is_skipped_and_its_step_and_layer_named(monkeypatch, capsys, opti
     train(compose(*SHORT, "model.norm=true", f"optimizer._target_=torch.optim.{optimizer}", "run_dir=run"))
     assert "step 13 was skipped: the loss is not finite, first at 1.0 (Linear)" in capsys.readouterr().err
     assert all(tensor.isfinite().all() for tensor in weights("run").values())
-    assert checkpoint.read("run", "latest")["optimizer"]["state"][0]["step"] == 39
+    assert checkpoints.read_checkpoint("run", "latest")["optimizer"]["state"][0]["step"] == 39
 
 
 def test_a_lasting_nan_stops_the_run_and_spares_the_checkpoints(monkeypatch):
     spoil(monkeypatch, lambda _, calls: calls > 30, lambda out: out * torch.nan)
     with pytest.raises(UserError, match="not been finite since step"):
         train(compose(*SHORT, "trainer.max_steps=200", "run_dir=run"))
-    for path in checkpoint.numbered(Path("run")):
-        assert all(tensor.isfinite().all() for tensor in checkpoint.load(path)["model"].values())
+    for path in checkpoints.numbered(Path("run")):
+        assert all(tensor.isfinite().all() for tensor in checkpoints.load(path)["model"].values())
 
 
 def test_divergence_stops_the_run():

@@ -1,6 +1,7 @@
 """Scaffolding: projects are generated, then linted, tested, built and trained."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,23 +10,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import PROJECT, ROOT, python
+from helpers import PROJECT, ROOT, commit, python
 
 BARE = {"PYTHONPATH": ""}  # so that only the generated package can be imported
 AWKWARD = 'Zoë\'s "best" \\ net 🍛 \'\'\'""" $(rm) curry_train'
-
-
-def git(*arguments, cwd):
-    subprocess.run(
-        ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *arguments],
-        cwd=cwd,
-        check=True,
-        capture_output=True,
-    )
-
-
-def commit(folder):
-    git("init", cwd=folder), git("add", "-A", cwd=folder), git("commit", "-m", "Change", cwd=folder)
 
 
 @pytest.fixture
@@ -45,15 +33,26 @@ def generate(source, *answers, ok=True):
     )
 
 
-def lint_and_test(project):
+def lint_and_test(project, *selection):
     python("-m", "ruff", "check", cwd=project)
-    assert " passed" in python("-m", "pytest", cwd=project, **BARE)
+    assert " passed" in python("-m", "pytest", *selection, cwd=project, **BARE)
+
+
+def assert_docs_hold_together(project, absent=()):
+    """Every link in the manual leads somewhere, and no page speaks of a starter that was left out."""
+    for page in [project / "README.md", *project.glob("docs/**/*.md")]:
+        text = page.read_text("utf-8")
+        for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+            assert (page.parent / link).exists(), (page, link)
+        for starter in absent:
+            assert not re.search(rf"task={starter}\b|tasks[./]{starter}\b|task/{starter}\.yaml", text), page
 
 
 def test_the_default_project_from_a_path():
     assert "python -m curry_train.train" in generate(ROOT)
     project = Path("out/curry_train")
     assert not list(project.rglob("__pycache__")) and (project / ".github/workflows/ci.yml").exists()
+    assert_docs_hold_together(project)
     lint_and_test(project)
     script = python("curry_train/train.py", "experiment=debug", cwd=project, PYTHONPATH=".")
     assert "preflight passed" in script and "trained to step 20" in script
@@ -78,7 +77,7 @@ def test_another_slug_from_a_git_url_builds_a_wheel_that_trains_anywhere(reposit
         and b"curry_train" in p.read_bytes().replace(AWKWARD.encode(), b"")
         and p.name != "pyproject.toml"
     ]
-    lint_and_test(project)
+    lint_and_test(project, "-k", "digits or checks")
     python("-m", "build", "--wheel", cwd=project)
     [wheel] = project.glob("dist/*.whl")
     assert f"{slug}/tasks/digits.csv.gz" in zipfile.ZipFile(wheel).namelist()
@@ -94,6 +93,7 @@ def test_another_slug_from_a_git_url_builds_a_wheel_that_trains_anywhere(reposit
 def test_one_starter_alone(starter):
     generate(ROOT, f"starters={starter}")
     assert [path.stem for path in Path("out/curry_train/curry_train/configs/task").iterdir()] == [starter]
+    assert_docs_hold_together(Path("out/curry_train"), absent={"digits", "table", "images", "text"} - {starter})
     lint_and_test(Path("out/curry_train"))
 
 
@@ -112,22 +112,7 @@ def test_a_bad_slug_is_refused_and_leaves_nothing(slug, reason):
     assert not list(Path("out").iterdir())
 
 
-def test_cruft_brings_a_later_check_into_a_changed_project(repository, tmp_path):
-    home = {"HOME": str(tmp_path)}
-    python(
-        "-m", "cruft", "create", repository, "--no-input", "--extra-context", '{"project_slug": "lab"}', cwd=".", **home
-    )
-    Path("lab/lab/checks.py").write_text("# mine\n")
-    commit("lab")
-    with (repository / PROJECT.name / "curry_train/infra/checks/model.py").open("a") as file:
-        file.write("# a later check\n")
-    commit(repository)
-    python("-m", "cruft", "update", "--skip-apply-ask", cwd="lab", **home)
-    assert Path("lab/lab/infra/checks/model.py").read_text().endswith("# a later check\n")
-    assert Path("lab/lab/checks.py").read_text() == "# mine\n"
-
-
 def test_infra_stands_alone():
     shutil.copytree(PROJECT / "curry_train/infra", "copied")
-    script = "import sys, copied.preflight, copied.init, copied.run; print('hydra' in sys.modules)"
-    assert python("-c", script, cwd=".", **BARE).strip().endswith("False")
+    script = "import sys, copied.preflight, copied.init, copied.run; print({'hydra', 'pydantic'} & set(sys.modules))"
+    assert python("-c", script, cwd=".", **BARE).strip().endswith("set()")

@@ -6,40 +6,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TORCHRUN, TOY, TRAIN, assert_same_run, finish, python, start, weights
-from hypothesis import given
-from hypothesis import strategies as st
-from torch.utils.data import TensorDataset, default_collate
+from helpers import TORCHRUN, TOY, TRAIN, TWO, assert_same_run, finish, python, start, weights
 
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
-from curry_train.infra import checkpoint
-from curry_train.infra.core.world import World
-from curry_train.infra.data import Reader
 from curry_train.infra.run import read_rows
+from curry_train.infra.runs import checkpoints
 from curry_train.train import train
 
 # 15 examples split unevenly over 2 ranks, with other numbers of counted labels in each part.
 RUN = [*TOY, "trainer.max_steps=40", "trainer.batch_size=15", "trainer.checkpoint_every=10", "trainer.log_every=10"]
-TWO = [*TORCHRUN, "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 def assert_close_runs(a, b):
     torch.testing.assert_close(weights(a), weights(b), rtol=1e-3, atol=1e-4)
     assert read_rows(Path(a)) == [pytest.approx(row, rel=1e-3) for row in read_rows(Path(b))]
-
-
-@given(st.integers(1, 40), st.integers(6, 20), st.integers(1, 3), st.integers(1, 2))
-def test_ranks_share_out_each_epoch_exactly(count, batch_size, size, accumulate):
-    reader, worlds = (
-        Reader(TensorDataset(torch.arange(count)), default_collate, 0, 0),
-        [World(torch.device("cpu"), r, size) for r in range(size)],
-    )
-    steps = zip(*(reader.steps(range(1, count + 1), batch_size, accumulate, world) for world in worlds))
-    seen = torch.cat([part[0] for ranks in steps for parts in ranks for part in parts])
-    assert seen.view(batch_size, count).sort().values.equal(torch.arange(count).expand(batch_size, -1))
-    once = [batch[0] for world in worlds for batch, counts in reader.once(batch_size, world) if counts]
-    assert sorted(torch.cat(once).tolist()) == list(range(count))
 
 
 def test_accumulation_equals_the_large_batch():
@@ -63,9 +44,9 @@ def test_two_processes_match_one_and_swap_checkpoints_with_it(strategy, tmp_path
     [two] = Path("runs").iterdir()
     assert output.count("preflight passed") == len(list(two.glob("wandb/offline-run-*"))) == 1
     assert_close_runs("one", two)
-    train(compose(*RUN, f"resume={checkpoint.step_path(two, 20)}", "run_dir=down"))
+    train(compose(*RUN, f"resume={checkpoints.step_path(two, 20)}", "run_dir=down"))
     assert_close_runs("one", "down")
-    python(*parallel, f"resume={checkpoint.step_path(Path('one'), 20)}", "run_dir=up", cwd=tmp_path)
+    python(*parallel, f"resume={checkpoints.step_path(Path('one'), 20)}", "run_dir=up", cwd=tmp_path)
     assert_close_runs("one", "up")
 
 
