@@ -15,6 +15,7 @@ test: .venv/test
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
 	cd "$(PROJECT)" && "$(BIN)/mypy" --cache-dir "$(CURDIR)/.mypy_cache"
+	cd "$(PROJECT)" && "$(BIN)/lint-imports" --no-cache --no-logo "$(CURDIR)/pyproject.toml"
 	"$(BIN)/mypy" --disallow-untyped-defs hooks
 	"$(BIN)/pytest" -n 2 --dist worksteal
 
@@ -32,12 +33,12 @@ docs: .venv/base
 # The project's dependencies, but not the project: tests must import the copy that they mean to.
 .venv/base: constraints.txt $(PROJECT)/constraints.txt $(PROJECT)/pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(PIP) cookiecutter "./$(PROJECT)[dev,slurm]"
+	$(PIP) cookiecutter "./$(PROJECT)[dev,optuna,slurm]"
 	"$(BIN)/pip" uninstall --quiet --yes curry_train
 	touch $@
 
 .venv/test: .venv/base
-	$(PIP) accelerate build cruft datasets diffusers hydra-optuna-sweeper hypothesis import-linter peft pytest-xdist \
+	$(PIP) accelerate build cruft datasets diffusers hypothesis import-linter peft pytest-xdist \
 		scikit-learn timm torchmetrics transformers xlsxwriter
 	touch $@
 
