@@ -1,4 +1,11 @@
-"""Start a model well: `initialize(model, "auto", data=train_data, loss_fn=loss_fn)`. See docs/init.md."""
+"""Start a model well: `initialize(model, "auto", data=train_data, loss_fn=loss_fn)`. See docs/init.md.
+
+To read it, begin with api.py and initialization.py. Then:
+
+    what may change    construction, distributions, origins, copies, fresh, keeping, ledger
+    the model's shape  runner, layers, topology
+    the new values     strategies, rules, guard, auto, calibrate, heads, prior, transfer
+"""
 
 from .adaptive import is_adaptive
 from .api import grow, initialize

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..core.errors import UserError, unknown
 from ..core.wrappers import unwrap
 from ..probe import Step, make_step
-from .initialization import Initialization
+from .initialization import carry_out
 from .plan import Plan
 from .request import NEED_DATA, RESIDUAL_STARTS, Request
 from .rules import check_strategy, parse_rule
@@ -63,7 +63,7 @@ def initialize(
 
     model = unwrap(model)
     runner = None if data is None else Runner(model, make_step(loss_fn, step), data)
-    plan = Initialization(model, request, runner).apply()
+    plan = carry_out(request, model, runner)
     if verbose and (strategy == "auto" or plan.keeps_some):
         print(plan, flush=True)
     return plan
@@ -80,6 +80,6 @@ def grow(
     model = unwrap(model)
     runner = Runner(model, make_step(loss_fn, step), data)
     load_shallower(model, shallower)
-    plan = Initialization(model, Request("auto", restart=True, prior_bias=True), runner).apply()
+    plan = carry_out(Request("auto", restart=True, prior_bias=True), model, runner)
     print(plan, flush=True)
     return plan

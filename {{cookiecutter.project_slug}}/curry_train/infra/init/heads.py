@@ -3,6 +3,8 @@
 from collections.abc import Container
 from contextlib import suppress
 
+from torch import Tensor
+
 from ..findings import Skip
 from ..probe.ops import Op
 from ..probe.scan import Scan
@@ -14,6 +16,7 @@ from .prior import Spread, prior_bias, target_spread
 from .runner import Runner
 from .strategies import clear_bias
 
+PRIOR_BIAS = "prior bias"
 QUIET = 0.5  # the largest output that leaves the prior visible: in logits, or as a share of the targets' spread
 
 
@@ -33,25 +36,26 @@ class Heads:
             if term.kind == "values":
                 self.spreads[term.heads[0]] = _spread(term, scan)
 
-    def quieten(self, which: Container[Layer], runner: Runner) -> None:
+    def quieten(self, writable: Container[Tensor], runner: Runner) -> None:
         """Scale down the heads whose random scores would drown the prior. None is scaled up."""
         goals = {}
         for term, layer in self.layers.items():
-            if layer in which and layer.kind == "dense" and layer.weight.any():
+            if layer.weight in writable and layer.kind == "dense" and layer.weight.any():
                 spread = self.spreads.get(term.heads[0], Spread())
                 goals[layer] = Goal(QUIET * spread.usual, longest=row_length(layer))
                 clear_bias(layer)
         if goals:
             calibrate(runner, goals)
 
-    def start_at_prior(self, which: Container[Layer]) -> None:
+    def start_at_prior(self) -> None:
         every = list(self.layers.values())
         for term, layer in self.layers.items():
-            serves_one_term = every.count(layer) == 1  # such as a discriminator's does not
-            if layer in which and layer.bias is not None and serves_one_term:
+            serves_one_term = every.count(layer) == 1  # a discriminator's head serves two, with opposite targets
+            if layer.bias is not None and serves_one_term:
                 with suppress(Skip):
                     layer.bias.copy_(prior_bias(term, self.scan))
-                    layer.scheme = f"{layer.scheme}, prior bias".removeprefix(", ")
+                    if not layer.scheme.endswith(PRIOR_BIAS):  # a rule may ask for it again
+                        layer.scheme = f"{layer.scheme or 'as it was'}, {PRIOR_BIAS}"
 
 
 def _spread(term: Term, scan: Scan) -> Spread:
