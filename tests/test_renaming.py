@@ -11,7 +11,7 @@ from renaming import chosen_names, meaningless, renamed, user_classes, user_modu
 from score import examine
 from setups import digits, from_columns, mlp
 
-from curry_train.infra.init import initialize
+from curry_train.infra.init import initialize, is_adaptive
 
 SAMPLE = {
     "position tables": [
@@ -128,9 +128,8 @@ def findings(setup):
 
 def weights_from(strategy, setup):
     torch.manual_seed(1)
-    initialize(
-        setup.model, strategy, setup.train_data, setup.loss_fn, setup.step, pretrained=setup.pretrained, verbose=False
-    )
+    options = {"pretrained": setup.pretrained, "adaptive": is_adaptive(setup.optimizer), "verbose": False}
+    initialize(setup.model, strategy, setup.train_data, setup.loss_fn, setup.step, **options)
     return [*setup.model.parameters(), *setup.model.buffers()]
 
 

@@ -2,7 +2,8 @@
 
 The new names replace the old ones in the modules, classes and batches themselves, so the product finds only those.
 The case's own code still reaches everything by the old names. What torch defines keeps torch's names: a `Linear`
-is a `Linear`, with a `weight`, whoever uses it.
+is a `Linear`, with a `weight`, whoever uses it. The keys of a `ModuleDict` stay too, and batch keys are renamed
+only in data that is stored in lists.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 PRODUCT = "curry_train."
-NAMED_BY_THEIR_USER = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+NAMED_BY_THEIR_USER = (nn.Module, nn.Sequential, nn.ModuleList)
 
 
 def meaningless(name):
