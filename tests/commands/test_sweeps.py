@@ -34,7 +34,7 @@ def test_a_crash_in_one_job_keeps_the_ranking(command, monkeypatch):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["-m", "seed=3", "--cfg", "job"], ["-m", "--cfg", "job", "seed=3"], ["seed=3", "--cfg", "job", "--multirun"]],
+    [["-m", "seed=3", "--cfg", "job"], ["-m", "--cfg", "job", "seed=3,4"], ["seed=3", "--cfg", "job", "--multirun"]],
 )
 def test_flags_may_follow_the_sweep_flag(command, arguments):
     assert "seed: 3" in command(*arguments)
@@ -44,7 +44,8 @@ def test_flags_may_follow_the_sweep_flag(command, arguments):
 @pytest.mark.parametrize(
     ("monitor", "direction"), [("val/loss", "minimize"), ("val/accuracy", "maximize"), ("val/accuracy", "minimize")]
 )
-def test_optuna_finds_the_job_that_we_rank_first(command, monitor, direction):
+def test_optuna_finds_the_job_that_we_rank_first(command, monkeypatch, monitor, direction):
+    monkeypatch.setattr("logging.raiseExceptions", False)  # Optuna's logger holds on to an earlier test's stderr
     optuna = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1"]
     optuna += ["hydra.sweeper.sampler.seed=0", f"hydra.sweeper.direction={direction}"]
     search = ["optimizer.lr=tag(log,interval(1e-5,1e-2))", f"trainer.monitor={monitor}", "preflight.enabled=false"]

@@ -13,6 +13,7 @@ from typing import Any
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -36,6 +37,7 @@ TEXT_LIST_KEYS = ("task.drop", "task.categorical")
 # Hydra lets any key under these through, and what receives it says "did you mean".
 OPEN_SECTIONS = ("model.", "optimizer.", "scheduler.", "phases.", "callbacks.", "init.", "preflight.", "trainer.")
 SWEEP_FLAGS = ("-m", "--multirun")
+SHOWING_FLAGS = ("-c", "--cfg", "-i", "--info", "-h", "--help", "--hydra-help")
 
 
 def compose(*overrides: str) -> dict[str, Any]:
@@ -50,6 +52,7 @@ def launch(command: Command, config_name: str) -> None:
     is_sweep = any(flag in arguments for flag in SWEEP_FLAGS)
     overrides = [argument for argument in arguments if _is_override(argument)]
     flags = [argument for argument in arguments if not _is_override(argument)]
+    only_shows = any(flag.partition("=")[0] in SHOWING_FLAGS for flag in flags)
 
     def job(config: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
@@ -61,8 +64,11 @@ def launch(command: Command, config_name: str) -> None:
     if sys.version_info >= (3, 14):  # argparse checks help texts at once, and Hydra's are lazy
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     with clean_exit():
-        folder = _take_sweep_folder(overrides) if is_sweep else None
+        folder = _take_sweep_folder(overrides) if is_sweep and not only_shows else None
         overrides = [to_override(override, is_sweep) for override in overrides]
+        if is_sweep and only_shows:  # Hydra refuses to show a sweep, so it is shown the first job
+            overrides = [choice for override in overrides for choice in _first_choice(override)]
+            flags = [flag for flag in flags if flag not in SWEEP_FLAGS]
         if folder:
             overrides.append(f"hydra.sweep.dir={literal(str(folder))}")
         sys.argv[1:] = [*overrides, *flags]  # Hydra needs the overrides in one piece
@@ -136,6 +142,16 @@ def literal(text: str) -> str:
 
 def _is_override(argument: str) -> bool:
     return argument.startswith("~") or ("=" in argument and not argument.startswith("-"))
+
+
+def _first_choice(override: str) -> list[str]:
+    """As the first job of a sweep has it. An interval has no first value, and is left out."""
+    parsed = OverridesParser.create().parse_override(override)
+    if parsed.is_interval_sweep():
+        return []
+    if parsed.is_discrete_sweep():
+        return [f"{parsed.get_key_element()}={next(parsed.sweep_string_iterator())}"]
+    return [override]
 
 
 def _is_quoted(value: str) -> bool:

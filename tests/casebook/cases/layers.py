@@ -216,7 +216,7 @@ def functional_batch_norm_always_in_training():
     return setup(model, digits())
 
 
-@fault("eval_mode_ignored")
+@fault("norm_settings")
 def batch_norm_mode_inverted_by_an_override_of_train():
     class Stuck(nn.BatchNorm2d):
         def train(self, mode=True):

@@ -11,13 +11,14 @@ def enter_training(model: nn.Module) -> None:
 
     `from_pretrained` leaves a whole model in eval mode, also inside a wrapper, and that is no choice. These are:
     a part that is wholly frozen, such as a teacher; a norm that is frozen; a norm that was singled out.
-    A model that overrides `train` has the last word.
+    To keep any other part in eval mode, a model overrides `train`.
     """
     on_purpose = list(_in_eval_on_purpose(model)) if model.training else []
     on_purpose += [module for module in model.modules() if _is_frozen_norm(module)]
     model.train()
     for module in on_purpose:
-        module.eval()
+        if module.training:
+            module.eval()
 
 
 def _in_eval_on_purpose(parent: nn.Module) -> Iterator[nn.Module]:

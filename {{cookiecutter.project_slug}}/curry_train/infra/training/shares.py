@@ -37,8 +37,11 @@ class Share(IterableDataset[Any]):
     whole_batches: bool
     resumed_at: int = 0
     examples_read: int = 0
+    has_ended: bool = False  # by then, a stream's own state may be that of its next epoch
 
     def __iter__(self) -> Iterator[Any]:
+        if self.has_ended and self.resumed_at:
+            return
         examples = self._own_examples()
         previous: list[Any] = []
         while batch := list(itertools.islice(examples, self.batch_size)):
@@ -74,17 +77,19 @@ class Share(IterableDataset[Any]):
             if turn == own_turn:
                 yield example
             seed_all(mix(seed, self.examples_read))  # a step may have run since the last example
+        self.has_ended = True
 
 
 class StatefulShare(Share):
     """For a stream that can say where it is. torchdata carries that to and from the workers."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"examples_read": self.examples_read, "stream": self.stream.state_dict()}
+        return {"examples_read": self.examples_read, "has_ended": self.has_ended, "stream": self.stream.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.resumed_at = state["examples_read"]
         self.examples_read = state["examples_read"]
+        self.has_ended = state["has_ended"]
         self.stream.load_state_dict(state["stream"])
 
 
