@@ -1,1 +1,1 @@
-"""One starter a file: its data, model, loss, metrics and prediction. Copy the closest one."""
+"""Tasks: each holds a problem's data, model, loss, metrics and prediction. Copy the closest starter."""

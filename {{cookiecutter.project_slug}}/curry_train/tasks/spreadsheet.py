@@ -1,4 +1,4 @@
-"""CSV that a spreadsheet shows as it is."""
+"""Predictions as CSV or TSV that a spreadsheet shows as they are."""
 
 import csv
 import io
@@ -6,11 +6,29 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-FORMULA = re.compile(r"\s*[=@]|[\t\r]|\s*[+-](?![\d.,]*(e[+-]?\d+)?$)", re.IGNORECASE)  # a signed number is none
+from curry_train.infra.task import UserError
+
+SEPARATORS = {".csv": ",", ".tsv": "\t", ".txt": ",", "": ","}  # by the output's suffix
+FORMULA = re.compile(r"\s*[=@+-]|[\t\r]")
+SIGNED_NUMBER = re.compile(r"\s*[+-][\d.,]*(e[+-]?\d+)?", re.IGNORECASE)
 
 
-def to_csv(rows: Iterable[Iterable[Any]]) -> str:
+def separator_for(suffix: str) -> str:
+    if suffix not in SEPARATORS:
+        raise UserError(f"this task cannot write a {suffix} file; end the output's name in .csv or .tsv")
+    return SEPARATORS[suffix]
+
+
+def to_csv(rows: Iterable[Iterable[Any]], separator: str = ",") -> str:
     text = io.StringIO()
-    safe = ([f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell for cell in row] for row in rows)
-    csv.writer(text).writerows(safe)
+    writer = csv.writer(text, delimiter=separator)
+    for row in rows:
+        writer.writerow(map(_as_plain_text, row))
     return text.getvalue()
+
+
+def _as_plain_text(cell: Any) -> Any:
+    """A leading quote keeps a spreadsheet from running the user's text as a formula."""
+    if isinstance(cell, str) and FORMULA.match(cell) and not SIGNED_NUMBER.fullmatch(cell):
+        return f"'{cell}"
+    return cell

@@ -6,6 +6,7 @@ task:
   flip: false # true if a mirror image has the same class
   fold: 0 # the part that validates
   folds: 5
+  test: 0.0 # the share held out for one last score
 
 model: # further keys go to its constructor: model.width=64
   _target_: curry_train.tasks.images.ResNet

@@ -4,6 +4,7 @@ task:
   path: null # a text file; null for a part of Python's manual
   context: 64
   encoding: utf-8
+  test: 0.0 # the share at the end, held out for one last score
 
 model: # further keys go to its constructor: model.depth=6
   _target_: curry_train.tasks.text.Decoder

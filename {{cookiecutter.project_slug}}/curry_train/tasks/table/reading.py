@@ -1,128 +1,118 @@
-"""From a CSV, TSV or Parquet file to a frame: finds the separator and the header, and loses no row."""
+"""From a CSV, TSV, Excel or Parquet file to a frame of its cells."""
 
-import codecs
 import csv
-import io
+import logging
 import re
-import statistics
-import unicodedata
-from collections import Counter
-from itertools import chain, islice
+import zipfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TextIO
 
+import fastexcel
 import polars as pl
 
-from curry_train.infra.task import UserError, unknown
+from curry_train.infra.task import UserError
+from curry_train.tasks.table.cells import shortened
+from curry_train.tasks.table.delimited import read_delimited
+from curry_train.tasks.table.header import TOP_ROWS, Column, find_top_row, header_names, position_names
+from curry_train.tasks.text_files import require_file, require_size
 
-LARGEST = 4 * 2**30  # bytes
-SEPARATORS = ",;\t|"
+PARQUET = (".parquet", ".pq")
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+MOST_SHEET_CELLS = 100_000_000  # from A1 to the last used cell: the library holds the empty ones in memory too
+LAST_CELL = re.compile(rb'<dimension ref="[A-Z]+\d+:([A-Z]+)(\d+)"')  # near the start of a sheet's XML
+LIBRARY_ERRORS = (pl.exceptions.PolarsError, csv.Error, fastexcel.FastExcelError, zipfile.BadZipFile)
+LONGEST_CAUSE = 200  # characters of a library's message, which may quote the file
 
-
-class Header(NamedTuple):
-    names: list[str]
-    separator: str
-    line: int
-
-
-def key(name: str) -> str:
-    """Column names match whatever their case, spacing and Unicode form."""
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
-
-
-def column_named(frame: pl.DataFrame, name: str) -> pl.Series:
-    if name in frame:
-        return frame[name]
-    for other in frame.columns:
-        if key(other) == key(name):
-            return frame[other]
-    raise unknown("column", name, frame.columns)
+logging.getLogger("fastexcel").setLevel(logging.ERROR)  # it warns of every empty column
 
 
-def read_table(path: Path, wanted: list[str], encoding: str = "utf-8") -> pl.DataFrame:
-    """The header is the first full row that names the wanted columns. Text files give text columns, stripped."""
-    if not path.is_file():
-        raise UserError(f"there is no file at {path}")
-    if path.stat().st_size > LARGEST:
-        raise UserError(f"{path} is above the limit of {LARGEST // 2**30} GiB")
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise UserError(f"{path} is a workbook; save the sheet as CSV")
+def read_table(
+    path: Path, wanted: Sequence[Column], encoding: str = "utf-8", trust_quotes: bool = False
+) -> pl.DataFrame:
+    """The rows under the header that names the wanted columns. Text is stripped, and an empty cell is null."""
+    require_file(path)
+    suffix = path.suffix.lower()
     try:
-        parquet = path.suffix.lower() in (".parquet", ".pq")
-        frame = pl.read_parquet(path, glob=False) if parquet else _read_text(path, wanted, encoding)
-    except (UnicodeError, LookupError) as failure:
-        raise UserError(f"{path} is not {encoding} ({failure}); set task.encoding, such as cp1252 or utf-16") from None
-    except (pl.exceptions.PolarsError, csv.Error) as failure:
-        raise UserError(f"{path} cannot be read: {str(failure).strip().splitlines()[0]}") from None
-    for name, dtype in frame.schema.items():
-        if dtype in (pl.String, pl.Categorical, pl.Enum):
-            text = frame[name].cast(pl.String)
-            if text.str.contains(r"^\s|\s$|^$").any():  # copying every column would double the memory
-                text = text.str.strip_chars().replace("", None)
-            frame.replace_column(frame.get_column_index(name), text)
-    frame = frame.filter(pl.any_horizontal(pl.all().is_not_null()))
+        if suffix in PARQUET:
+            frame = pl.read_parquet(path, glob=False)
+        elif suffix in WORKBOOKS:
+            frame = _read_workbook(path, wanted)
+        else:
+            frame = read_delimited(path, wanted, encoding, trust_quotes)
+    except LIBRARY_ERRORS as failure:
+        cause = str(failure).strip().partition("\n")[0]
+        raise UserError(f"{path} cannot be read: {shortened(cause, LONGEST_CAUSE)}") from None
+
+    for index in range(frame.width):  # in place, so that the text is never in memory twice
+        frame.replace_column(index, _stripped(frame.to_series(index)))
+    if not frame.is_empty():
+        frame = frame.filter(pl.any_horizontal(pl.all().is_not_null()))
     if frame.is_empty():
         raise UserError(f"{path} has no rows under its header")
     return frame
 
 
-def _read_text(path: Path, wanted: list[str], encoding: str) -> pl.DataFrame:
-    csv.field_size_limit(2**30)  # under a wrong separator, a whole line is one cell
-    with path.open(encoding="utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding) as file:
-        header = _find_header(file, wanted)
-        body = _below(header, file).read().encode()
-        # polars pads a short row, and can join rows at a stray quote, so it only gets rows known to be even.
-        if b'"' in body or body.count(header.separator.encode()) != (len(header.names) - 1) * body.count(b"\n"):
-            del body
-            body = _even_rows(header, file)
-    schema = dict.fromkeys(header.names, pl.String)
-    return pl.read_csv(body, separator=header.separator, has_header=False, schema=schema, raise_if_empty=False)
+def _stripped(column: pl.Series) -> pl.Series:
+    if column.dtype not in (pl.String, pl.Categorical, pl.Enum, pl.Null):
+        return column
+    text = column.cast(pl.String)
+    if not text.str.contains(r"^\s|\s$|^$").any():  # copying every column would double the memory
+        return text
+    return text.str.strip_chars().replace("", None)
 
 
-def _find_header(file: TextIO, wanted: list[str]) -> Header:
-    lines, keys, candidates = list(islice(file, 100)), set(map(key, wanted)), []
-    for separator in SEPARATORS:
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        rows = [Header([cell.strip() for cell in row], separator, reader.line_num) for row in reader]
-        filled = [(row, count) for row in rows if (count := sum(map(bool, row.names)))]
-        usual = statistics.median_high([count for _, count in filled] or [0])
-        for row, count in filled:
-            named, full = len(keys.intersection(map(key, row.names))), count > 1 and count >= 0.75 * usual
-            candidates.append(((named, full, count > 1, -row.line if named else count, -row.line), row))
-    if not candidates:
-        raise UserError(f"{file.name} holds no table")
-    (named, *_), header = max(candidates)
-    while not header.names[-1]:
-        header.names.pop()
-    names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
-    if not named:
-        raise unknown("column", wanted[0], names)
-    if twice := [name for name, count in Counter(map(key, names)).items() if count > 1]:
-        raise UserError(f"{file.name} has more than one column named {twice[0]!r}")
-    return header._replace(names=names)
+def _read_workbook(path: Path, wanted: Sequence[Column]) -> pl.DataFrame:
+    """The first sheet that names the most of the wanted columns."""
+    if zipfile.is_zipfile(path):
+        _require_workbook_size(path)
+    book = fastexcel.read_excel(path)
+    top_rows = {}
+    for sheet in book.sheet_names:
+        # Without skip_rows=0, the library would not count the empty rows at the top.
+        cells = book.load_sheet(sheet, header_row=None, skip_rows=0, n_rows=TOP_ROWS, dtypes="string").to_polars()
+        rows = [[(cell or "").strip() for cell in row] for row in cells.iter_rows()]
+        top = find_top_row(rows, wanted)
+        if top:
+            top_rows[sheet] = top
+    if not top_rows:
+        raise UserError(f"{path} holds no table")
+
+    sheet = max(top_rows, key=lambda name: top_rows[name].merit)
+    if len(top_rows) > 1:
+        print(f"{path.name}: reading the sheet {sheet!r}")
+    top = top_rows[sheet]
+    names = header_names(path, top, wanted)
+    first_row = top.index if names is None else top.index + 1
+    # Read again without the header, so that columns of numbers and dates keep their types and precision.
+    frame = book.load_sheet(sheet, header_row=None, skip_rows=first_row, schema_sample_rows=None).to_polars()
+    names = names or position_names(frame.width)
+    return pl.DataFrame([_as_typed(column).alias(name) for column, name in zip(frame, names)])
 
 
-def _below(header: Header, file: TextIO) -> TextIO:
-    file.seek(0)
-    for _ in range(header.line):
-        file.readline()
-    return file
+def _as_typed(column: pl.Series) -> pl.Series:
+    """A workbook holds every number as a float, even where its author typed 3."""
+    if column.dtype != pl.Float64:
+        return column
+    whole = column.cast(pl.Int64, strict=False)
+    return whole if whole.eq_missing(column).all() else column
 
 
-def _even_rows(header: Header, file: TextIO) -> bytes:
-    """The rows, written again as strict CSV with one cell for each name."""
-    reader = csv.reader(chain(_below(header, file), ["\n"]), delimiter=header.separator, skipinitialspace=True)
-    plain = io.TextIOWrapper(body := io.BytesIO(), "utf-8", newline="")
-    writer, width = csv.writer(plain, delimiter=header.separator, lineterminator="\n"), len(header.names)
-    start = end = header.line
-    for row in reader:
-        start, end = end + 1, header.line + reader.line_num
-        if len(row) >= width and not "".join(row[width:]).strip():
-            writer.writerow(row[:width])
-        elif "".join(row).strip():
-            cause = "; is a quote left open?" if end > start else ""
-            raise UserError(f"{file.name}, line {start}: {len(row)} cells, where the header has {width}{cause}")
-    if row:  # the empty line added above went into a cell
-        raise UserError(f"{file.name}, line {start}: a quote is never closed")
-    plain.flush()
-    return body.getvalue()
+def _require_workbook_size(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        require_size(path, sum(member.file_size for member in archive.infolist()))
+        for member in archive.namelist():
+            with archive.open(member) as part:
+                last_cell = LAST_CELL.search(part.read(4096))
+            if last_cell and _column_number(last_cell[1]) * int(last_cell[2]) > MOST_SHEET_CELLS:
+                place = (last_cell[1] + last_cell[2]).decode()
+                raise UserError(
+                    f"{path} has a sheet that reaches {place}, above the limit of {MOST_SHEET_CELLS:,} cells"
+                )
+
+
+def _column_number(letters: bytes) -> int:
+    """A is 1, and AA is 27."""
+    number = 0
+    for letter in letters:
+        number = 26 * number + letter - ord("A") + 1
+    return number

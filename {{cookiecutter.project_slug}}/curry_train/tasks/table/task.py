@@ -1,9 +1,7 @@
 """A table of numbers, categories and dates: task=table task.path=FILE task.target=COLUMN"""
 
 import hashlib
-import math
-import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -14,198 +12,297 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from curry_train.infra.task import Task, UserError, device_of, split
-from curry_train.tasks.spreadsheet import to_csv
-from curry_train.tasks.table.columns import Parser, categories, kind_of
-from curry_train.tasks.table.features import Rows, measure
-from curry_train.tasks.table.reading import column_named, key, read_table
+from curry_train.infra.task import Task, UserError, device_of
+from curry_train.tasks.spreadsheet import SEPARATORS, to_csv
+from curry_train.tasks.table import writing
+from curry_train.tasks.table.columns import Columns, Parser, kind_of
+from curry_train.tasks.table.features import Rows, measure, report_unknown
+from curry_train.tasks.table.header import as_column, has_header, key, position_names
+from curry_train.tasks.table.inputs import TableFile, describe, useful_inputs
+from curry_train.tasks.table.numerals import holds_numbers
+from curry_train.tasks.table.reading import PARQUET, read_table
+from curry_train.tasks.table.splitting import Split, choose_split, parts_of
+from curry_train.tasks.table.structure import Evidence
+from curry_train.tasks.table.target import decode, encode, list_classes, problem_of, read_labels
+from curry_train.tasks.table.totals_row import refuse_total, without_totals
 
 SAMPLE = Path(__file__).with_name("table_sample.csv")  # made-up subscriptions
-MOST_CLASSES = 20  # whole numbers with more values than this are a quantity
-COUNTER = re.compile(r"(id|index|idx|number|\b(no|nr)\.?|#)$|^(row|column \d|unnamed)")
+SAMPLE_TARGET = "churned"
+PREDICTED_AT_ONCE = 4096  # rows
+NO_VARIANCE = 1e-6  # as a share of the mean square: float32 sums cannot tell less from none
+NEW_HEAD = "start a new head with fresh=[head]"
 
 
 class MLP(nn.Sequential):
     def __init__(self, inputs: int, outputs: int, width: int = 128, dropout: float = 0.1) -> None:
-        super().__init__(*(m for n in (inputs, width) for m in (nn.Linear(n, width), nn.ReLU(), nn.Dropout(dropout))))
-        self.head = nn.Linear(width, outputs)
+        super().__init__(
+            nn.Linear(inputs, width),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+            nn.Linear(width, width),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+        )
+        self.head = nn.Linear(width, outputs)  # the last layer, named so that fresh=[head] finds it
 
 
 @dataclass
 class Table(Task):
+    """The fields are the options in configs/task/table.yaml.
+
+    The facts are `columns` and `target` (see features.py and target.py), `split` (see splitting.py), the `spelling`
+    of numbers and dates, the `target_name`, and for a file with no header, its `width`. An earlier run's facts hold.
+    """
+
     path: str | None = None
-    target: str | None = None
+    target: str | int | None = None
     kind: Literal["auto", "classification", "regression"] = "auto"
-    drop: list[str] = field(default_factory=list)
-    categorical: list[str] = field(default_factory=list)
+    drop: list[str | int] = field(default_factory=list)
+    categorical: list[str | int] = field(default_factory=list)
     decimal: Literal["auto", "point", "comma"] = "auto"
     dayfirst: bool | None = None
     encoding: str = "utf-8"
     fold: int = 0
     folds: int = 5
+    test: float = 0.0
+    keep: list[str | int] = field(default_factory=list)
+    split: Literal["auto", "random", "group", "time"] = "auto"
+    group: str | int | None = None
+    time: str | int | None = None
 
-    def read(self) -> tuple[Rows, Rows]:
-        inputs, kinds, labels, spelled = self._parse()
-        val = split(strata(labels), first_copies(inputs), self.fold, self.folds)
-        if "columns" not in self.facts:  # by name, so that their order in the file does not matter
-            names = sorted(kinds, key=key)
-            self.facts["columns"] = {name: measure(inputs[name].filter(~val), kinds[name]) for name in names}
-        y = self._classes(labels, spelled) if labels.dtype == pl.String else self._quantity(labels, val)
-        rows = Rows(inputs, self.facts["columns"], y)
+    def __post_init__(self) -> None:
+        self.drop = list(map(as_column, self.drop))
+        self.categorical = list(map(as_column, self.categorical))
+        self.keep = list(map(as_column, self.keep))
+
+    def read(self) -> tuple[Rows, ...]:
+        """The training and validation rows, and the test rows if `test` is above 0."""
+        # A run that stored no split also trusted every quote. Its own file has to give the same rows again.
+        keeps_old_rows = "fingerprint" in self.facts and "split" not in self.facts
+        file = self._open_training_file(keeps_old_rows)
+        labels = self._read_labels(file, self._kind(file))
+        if labels.drop_nulls().n_unique() == 1:
+            raise UserError(f"the target {labels.name!r} has only one class or value, {labels.drop_nulls()[0]!r}")
+        inputs, split = self._read_inputs(file, labels)
+        describe(inputs)
+
+        labelled = labels.is_not_null()
+        inputs = inputs.only(labelled)
+        labels = labels.filter(labelled)
+        split_values = self._read_split_column(file, split).filter(labelled)
+        label_cells = file.cells(labels.name).filter(labelled)
+        self._remember_layout(file, labels.name)
+        del file  # its text takes more memory than all that follows
+
+        parts = parts_of(split, split_values, inputs, labels, self.fold, self.folds, self.test)
+        uses = [f"{part.sum():,} rows to {use}" for part, use in zip(parts, ("train on", "validate", "test"))]
+        print(f"{split}\n  {', '.join(uses)}")
+
+        self._measure(inputs, labels, label_cells, trains=parts[0])
+        rows = Rows(inputs.values, self.facts["columns"], encode(labels, self.facts["target"], NEW_HEAD))
         if not rows.feature_names:
             raise UserError("no value of any column repeats in training, so there is nothing to learn from")
-        digest = hashlib.sha256()
-        for tensor in (rows.numbers, rows.slots, y):
-            digest.update(tensor.numpy().ravel().data)
-        sizes = {"inputs": len(rows.feature_names), "outputs": len(self.facts["target"].get("labels", [0]))}
-        self.facts |= {"sizes": sizes, "fingerprint": digest.hexdigest()}
-        return rows.only(~val), rows.only(val)
 
-    def _parse(self) -> tuple[pl.DataFrame, dict[str, str], pl.Series, pl.Series]:
-        """For the rows that have a target: the inputs, their kinds, the labels, and how the file spells those."""
-        if self.path and not self.target:
-            raise UserError("name the column to predict: task.target=COLUMN")
-        path, target = Path(self.path or SAMPLE), self.target or "churned"
-        frame = read_table(path, [target], self.encoding)
-        print(f"{path.name}: {len(frame):,} rows")
+        outputs = len(self.facts["target"]["labels"]) if labels.dtype == pl.String else 1
+        self.facts["sizes"] = {"inputs": len(rows.feature_names), "outputs": outputs}
+        self.facts["fingerprint"] = fingerprint(rows, split, parts)
+        if not keeps_old_rows:
+            self.facts["split"] = asdict(split)
+        return tuple(rows.only(part) for part in parts)
+
+    def read_labelled(self, input: Path) -> Rows:
+        frame = self._read_new_frame(input)
         refuse_total(frame)
-        spelled = column_named(frame, target)
-        forced = [column_named(frame, name).name for name in self.categorical]
-        frame = frame.drop({column_named(frame, name).name for name in self.drop} - {spelled.name})
-        parser = Parser(self.decimal, self.dayfirst)
-        parser.look_at(frame.drop(forced, strict=False))
-        labels = self._read_target(frame.drop_in_place(spelled.name), parser, spelled.name in forced)
-        inputs, kinds = self._read_inputs(frame, parser, forced)
-        self.facts["spelling"] = [parser.decimal, parser.dayfirst]
-        known = labels.is_not_null()
-        return inputs.filter(known), kinds, labels.filter(known), spelled.filter(known)
-
-    def _read_target(self, cells: pl.Series, parser: Parser, forced: bool) -> pl.Series:
-        """Text for classes, and floats for a quantity."""
-        if self.kind == "regression" or (not forced and kind_of(cells) == "number"):
-            labels = parser.numbers(cells)
-            few = labels.drop_nulls().n_unique() <= min(MOST_CLASSES, max(2, labels.count() / 3))
-            if self.kind == "classification" or (self.kind == "auto" and few and (labels % 1 == 0).all()):
-                labels = categories(labels)
-        else:
-            labels = categories(cells)
-            if self.kind == "auto" and labels.n_unique() > max(MOST_CLASSES, len(labels) / 2):
-                raise UserError(f"the target {cells.name!r} seldom repeats; for classes, set task.kind=classification")
-        if (count := labels.drop_nulls().n_unique()) < 2:
-            found = f"only one class or value, {labels.drop_nulls()[0]!r}" if count else "no values"
-            raise UserError(f"the target {cells.name!r} has {found}")
-        how = f"classification into {count} classes" if labels.dtype == pl.String else "regression"
-        print(f"  {cells.name}: the target, for {how}")
-        if labels.has_nulls():
-            print(f"    left out: {labels.null_count():,} rows with no target")
-        return labels
-
-    def _read_inputs(
-        self, frame: pl.DataFrame, parser: Parser, forced: list[str]
-    ) -> tuple[pl.DataFrame, dict[str, str]]:
-        """Takes each column out of `frame`, to free its text. An earlier run's choice of columns holds."""
-        earlier, columns, kinds = self.facts.get("columns"), {}, {}
-        for name in earlier or frame.columns:
-            cells = frame.drop_in_place(column_named(frame, name).name)
-            kind = earlier[name]["kind"] if earlier else "category" if name in forced else kind_of(cells)
-            values = parser.read(cells, kind)
-            if not earlier and name not in forced and (reason := useless(values, kind)):
-                print(f"  {name}: left out, since it {reason}")
-                continue
-            how = f"{values.drop_nulls().n_unique():,} categories" if kind == "category" else kind
-            print(f"  {name}: {how}" + (f", {values.null_count():,} missing" if values.has_nulls() else ""))
-            columns[name], kinds[name] = values, kind
-        if not columns:
-            raise UserError("the table has no column to learn from besides the target")
-        return pl.DataFrame(columns), kinds
-
-    def _classes(self, labels: pl.Series, spelled: pl.Series) -> Tensor:
-        pairs = pl.DataFrame({"key": labels, "text": spelled.cast(pl.String)})
-        usual = pairs.group_by("key").agg(pl.col("text").mode().min()).sort("key")
-        if (ways := spelled.n_unique()) > len(usual):
-            print(f"  {spelled.name}: {ways} spellings count as {len(usual)} classes, since case and spacing do not")
-        fact = self.facts.setdefault("target", {"keys": usual["key"].to_list(), "labels": usual["text"].to_list()})
-        if new := set(usual["key"]) - set(fact.get("keys", ())):
-            raise UserError(f"the earlier run has no class {min(new)!r}; start a new head with fresh=[head]")
-        return torch.tensor(labels.cast(pl.Enum(fact["keys"])).to_physical().cast(pl.Int64).to_numpy())
-
-    def _quantity(self, values: pl.Series, val: np.ndarray) -> Tensor:
-        fact = self.facts.setdefault("target", measure(values.filter(~val), "number"))
-        if "mean" not in fact:
-            raise UserError("the earlier run predicts classes; start a new head with fresh=[head]")
-        return torch.tensor((values.to_numpy() - fact["mean"]) / fact["std"], dtype=torch.float32)[:, None]
+        file, inputs = self._read_new_inputs(frame)
+        if not file.names_if_present([self._target()]):
+            raise UserError(f"{input} lacks the target, {self._target()!r}, so it cannot be scored; predict needs none")
+        kind = problem_of(self.facts["target"])
+        labels = self._read_labels(file, kind)
+        labelled = labels.is_not_null()
+        targets = encode(labels.filter(labelled), self.facts["target"], f"correct or remove its rows in {input}")
+        return Rows(inputs.only(labelled).values, self.facts["columns"], targets)
 
     def loss(self, output: Tensor, target: Tensor) -> Tensor:
-        return F.mse_loss(output, target) if target.is_floating_point() else super().loss(output, target)
+        if target.is_floating_point():
+            return F.mse_loss(output, target)
+        return super().loss(output, target)
 
     def totals(self, output: Tensor, target: Tensor) -> Tensor:
         if not target.is_floating_point():
             return super().totals(output, target)
-        miss, target = (output - target).double(), target.double()
-        return torch.stack([torch.ones_like(miss), miss.abs(), miss**2, target, target**2]).sum((1, 2))
+        errors = output.float() - target  # [batch, 1], in standard scores
+        terms = [torch.ones_like(errors), errors.abs(), errors.square(), target, target.square()]
+        return torch.cat(terms, 1).sum(0)
 
     def metrics(self, totals: Tensor) -> dict[str, float]:
-        if totals.ndim > 1:
+        if problem_of(self.facts["target"]) == "classification":
             return super().metrics(totals)
-        (_, absolute, square, mean, power), unit = (totals / totals[0]).tolist(), self.facts["target"]["std"]
-        errors, variance = {"mae": absolute * unit, "rmse": square**0.5 * unit}, power - mean**2
-        return errors | ({"r2": 1 - square / variance} if variance > 1e-12 else {})
+        _, absolute_error, squared_error, mean, mean_square = (totals / totals[0]).tolist()
+        unit = self.facts["target"]["std"]
+        metrics = {"mae": absolute_error * unit, "rmse": squared_error**0.5 * unit}
+        variance = mean_square - mean**2
+        if variance > NO_VARIANCE * mean_square:
+            metrics["r2"] = 1 - squared_error / variance
+        return metrics
 
     def predict(self, model: nn.Module, input: Path) -> str:
+        return self.predict_file(model, input, ".csv").decode()
+
+    def predict_file(self, model: nn.Module, input: Path, suffix: str) -> bytes:
         """One row for each of the input's, with the prediction before its cells."""
+        if suffix not in (*SEPARATORS, *PARQUET, ".xlsx"):
+            raise UserError(f"this task cannot write a {suffix} file; choose .csv, .tsv, .xlsx or .parquet")
+        frame = without_totals(self._read_new_frame(input))
+        _, inputs = self._read_new_inputs(frame)
+        rows = Rows(inputs.values, self.facts["columns"], torch.empty(len(frame)))
+        outputs = []
+        for indices in torch.arange(len(rows)).split(PREDICTED_AT_ONCE):
+            features, _ = rows.__getitems__(indices)
+            outputs.append(model(features.to(device_of(model))).cpu())
+        answers = decode(torch.cat(outputs), self.facts["target"])
+
+        if suffix in SEPARATORS:
+            table = writing.side_by_side(answers, frame)
+            return to_csv(chain([table.columns], table.iter_rows()), SEPARATORS[suffix]).encode()
+        answers = writing.typed_answers(answers, self.facts["target"])
+        table = writing.side_by_side(answers, writing.typed_cells(frame, inputs))
+        return writing.to_xlsx(table) if suffix == ".xlsx" else writing.to_parquet(table)
+
+    # The steps of `read`
+
+    def _target(self) -> str | int:
+        if self.target is None:
+            if self.path:
+                raise UserError("name the column to predict: task.target=COLUMN")
+            return SAMPLE_TARGET
+        if isinstance(as_column(self.target), str):
+            return self.target
+        # A position is the training file's. In another file, the column may stand elsewhere.
+        is_trained = "fingerprint" in self.facts
+        return self.facts.get("target_name", str(self.target)) if is_trained else int(self.target)
+
+    def _open_training_file(self, keeps_old_rows: bool) -> TableFile:
+        path = Path(self.path or SAMPLE)
+        frame = read_table(path, [self._target()], self.encoding, trust_quotes=keeps_old_rows)
+        print(f"{path.name}: {len(frame):,} rows" + ("" if has_header(frame) else ", with no header"))
+        if not keeps_old_rows:
+            refuse_total(frame)
+
+        file = TableFile(frame, Parser(self.decimal, self.dayfirst))
+        dropped = set(file.names(self.drop)) - set(file.names([self._target()]))
+        file.parser.look_at(frame.drop({*dropped, *file.names(self.categorical)}), self._usual_parser())
+        return file
+
+    def _usual_parser(self) -> Parser:
+        """What numbers and dates mean where a file leaves that open: what they meant in the earlier run."""
+        return Parser(*self.facts.get("spelling", []))
+
+    def _kind(self, file: TableFile) -> str:
+        if "target" not in self.facts:
+            return self.kind
+        earlier = problem_of(self.facts["target"])
+        has_words = earlier == "regression" and not holds_numbers(file.cells(self._target()))
+        if has_words or self.kind not in ("auto", earlier):
+            raise UserError(f"the earlier run is for {earlier}, and this one is not; {NEW_HEAD}")
+        return earlier
+
+    def _read_labels(self, file: TableFile, kind: str) -> pl.Series:
+        cells = file.cells(self._target())
+        return read_labels(cells, file.parser, kind, as_text=cells.name in file.names_if_present(self.categorical))
+
+    def _read_inputs(self, file: TableFile, labels: pl.Series) -> tuple[Columns, Split]:
+        """The two go together, since the column that names the groups is no input."""
+        dropped = file.names(self.drop)
+        categorical = file.names(self.categorical)
+        kept = file.names(self.keep) + categorical
+        if "columns" in self.facts:
+            columns = file.read_stored(self.facts["columns"])
+        else:
+            columns = file.read_all(labels.name, categorical, dropped)
+        split = self._given_split(file) or choose_split(self.split, Evidence(columns, labels), not_keys=kept)
+        if "columns" in self.facts:
+            return columns, split
+        return useful_inputs(columns, labels, split, dropped, kept), split
+
+    def _given_split(self, file: TableFile) -> Split | None:
+        """The split that the options or an earlier run settle, if they do."""
+        named = {by: column for by, column in (("group", self.group), ("time", self.time)) if column is not None}
+        if len({*named, self.split} - {"auto"}) > 1:
+            raise UserError("task.group goes with task.split=group, and task.time with task.split=time; choose one")
+        if named:
+            by, column = named.popitem()
+            cells = file.cells(as_column(column))
+            if cells.name in file.names([self._target()]):
+                raise UserError(f"task.{by} cannot be the target")
+            kind = kind_of(cells) if by == "time" else "category"
+            if by == "time" and kind == "category":
+                raise UserError(f"task.time needs a column of dates or numbers, and {cells.name!r} holds other text")
+            return Split(by, cells.name, kind, f"task.{by} asks for it")
+
+        if "columns" in self.facts:
+            earlier = Split(**self.facts.get("split", {}))
+            if self.split in ("auto", earlier.by):
+                return earlier
+        return Split(reason="task.split asks for it") if self.split == "random" else None
+
+    def _read_split_column(self, file: TableFile, split: Split) -> pl.Series:
+        if split.column is None:
+            return pl.Series(np.arange(len(file.frame)))
+        if not file.names_if_present([split.column]):
+            raise UserError(f"the earlier run is split by {split.column!r}, which this file lacks; set task.split")
+        return file.read_aside(file.cells(split.column), split.kind)
+
+    def _remember_layout(self, file: TableFile, target_name: str) -> None:
+        """What another file may leave open."""
+        self.facts["spelling"] = [file.parser.decimal, file.parser.dayfirst]
+        self.facts["target_name"] = target_name
+        if not has_header(file.frame):
+            self.facts["width"] = file.frame.width
+
+    def _measure(self, inputs: Columns, labels: pl.Series, label_cells: pl.Series, trains: np.ndarray) -> None:
+        """Scales and lists of categories come from the training rows alone."""
+        if "columns" not in self.facts:
+            self.facts["columns"] = {}
+            for name in sorted(inputs.values, key=key):  # so that their order in the file does not matter
+                self.facts["columns"][name] = measure(inputs.values[name].filter(trains), inputs.kinds[name])
+        if "target" in self.facts:
+            return
+        if labels.dtype == pl.String:
+            self.facts["target"] = list_classes(labels, label_cells)
+        else:
+            self.facts["target"] = measure(labels.filter(trains), "number")
+
+    # Reading another file, by the facts
+
+    def _read_new_frame(self, path: Path) -> pl.DataFrame:
+        frame = read_table(path, list(self.facts["columns"]), self.encoding)
+        print(f"{path.name}: {len(frame):,} rows")
+        if has_header(frame):
+            return frame
+        # Only a column's place says which it is, so the file needs the training file's, with or without the target.
+        names = position_names(self.facts.get("width", 0))
+        if frame.width == len(names) - 1:
+            names.remove(self.facts["target_name"])
+        if frame.width != len(names):
+            raise UserError(f"{path} has no header, and its {frame.width} columns are not those of the training file")
+        frame.columns = names
+        return frame
+
+    def _read_new_inputs(self, frame: pl.DataFrame) -> tuple[TableFile, Columns]:
         facts = self.facts["columns"]
-        frame, parser = read_table(input, list(facts), self.encoding), Parser()
-        cells = pl.DataFrame({name: column_named(frame, name) for name in facts})
-        parser.look_at(cells, usual=Parser(*self.facts["spelling"]))
-        inputs = pl.DataFrame({name: parser.read(cells[name], fact["kind"]) for name, fact in facts.items()})
-        rows = Rows(inputs, facts, torch.empty(len(frame)))
-        batches = (rows.__getitems__(part)[0] for part in torch.arange(len(rows)).split(4096))
-        answers = self._answers(torch.cat([model(batch.to(device_of(model))).cpu() for batch in batches]).double())
-        header = [*answers, *(f"{name} (input)" if name in answers else name for name in frame.columns)]
-        return to_csv(chain([header], (new + old for new, old in zip(zip(*answers.values()), frame.iter_rows()))))
-
-    def _answers(self, output: Tensor) -> dict[str, list[str] | list[float]]:
-        """In the user's own labels or units."""
-        fact = self.facts["target"]
-        if "labels" not in fact:
-            decimals = 5 - math.floor(math.log10(fact["std"]))  # any more would be rounding noise
-            return {"prediction": [round(y * fact["std"] + fact["mean"], decimals) for y in output[:, 0].tolist()]}
-        confidence, classes = output.softmax(1).max(1)
-        labels = [fact["labels"][index] for index in classes.tolist()]
-        return {"prediction": labels, "confidence": confidence.round(decimals=4).tolist()}
+        file = TableFile(frame, Parser())
+        file.parser.look_at((frame[name] for name in file.names(list(facts))), self._usual_parser())
+        inputs = file.read_stored(facts)
+        for name, values in inputs.values.items():
+            report_unknown(values, facts[name])
+        return file, inputs
 
 
-def refuse_total(frame: pl.DataFrame) -> None:
-    for name, cell in frame.row(-1, named=True).items():
-        if key(str(cell)).rstrip(":") in ("total", "totals", "sum", "grand total") and (frame[name] == cell).sum() == 1:
-            raise UserError(f"the last row is a total ({cell!r} in column {name!r}), not an example; remove it")
-
-
-def useless(values: pl.Series, kind: str) -> str | None:
-    """Why a column cannot help a model, if so."""
-    distinct, rows = values.n_unique(), len(values)
-    if distinct == 1:
-        return "never varies"
-    if kind == "category" and distinct > max(20, 0.9 * rows):
-        return "names the rows"
-    if kind == "number" and distinct == rows and COUNTER.search(key(values.name)):
-        if (values.sort().diff() == 1).all():
-            return "numbers the rows"  # which gives the class away in a sorted file
-    return None
-
-
-def strata(labels: pl.Series) -> np.ndarray:
-    """The classes, or up to ten bands of a quantity."""
-    if labels.dtype == pl.String:
-        return labels.rank("dense").cast(pl.Int64).to_numpy()
-    return labels.rank("min").cast(pl.Int64).to_numpy() * min(10, len(labels) // 10) // (len(labels) + 1)
-
-
-def first_copies(inputs: pl.DataFrame) -> np.ndarray:
-    """For each row, the index of the first with the same inputs."""
-    _, firsts, copies = np.unique(inputs.hash_rows().to_numpy(), return_index=True, return_inverse=True)
-    if 5 * math.prod(column.n_unique() for column in inputs[firsts[:10_000]]) <= min(len(inputs), 10_000):
-        # Keeping these together would validate only on combinations that training never sees.
-        print("  the columns have so few combinations that equal rows count as separate examples")
-        return np.arange(len(inputs))
-    return firsts[copies]
+def fingerprint(rows: Rows, split: Split, parts: list[np.ndarray]) -> str:
+    """Changes if the examples do, or the side that they fall on."""
+    digest = hashlib.sha256()
+    for tensor in (rows.numbers, rows.slots, rows.target):
+        digest.update(tensor.numpy().ravel().data)
+    if split.by != "random":  # a random split follows from the examples, but a key or a date need not be among them
+        digest.update(np.stack(parts).tobytes())
+    return digest.hexdigest()

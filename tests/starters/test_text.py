@@ -1,5 +1,6 @@
 """The text starter: from a file to a continued prompt."""
 
+import gzip
 import math
 import random
 from pathlib import Path
@@ -12,8 +13,8 @@ from hypothesis import strategies as st
 
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
-from curry_train.infra.core.errors import UserError
 from curry_train.infra.findings import PreflightError
+from curry_train.infra.task import UserError
 from curry_train.predict import predict
 from curry_train.tasks.text import Decoder, Text, Windows
 from curry_train.train import train
@@ -92,4 +93,26 @@ def test_from_a_file_to_a_continued_prompt(capsys):
     output = Path("out.txt").read_text("utf-8")
     assert output.startswith(prompt) and len(set(output[len(prompt) :].split()) & set(WORDS)) > 4
     with pytest.raises(UserError, match="no prompt"):
-        predict("run", save("", "prompt.txt"), "out.txt")
+        predict("run", save("", "prompt.txt"), "empty.txt")
+
+
+def test_a_compressed_file_gives_the_same_run():
+    Path("data.txt.gz").write_bytes(gzip.compress(TEXT.encode()))
+    assert read("data.txt.gz")[0] == read(save(TEXT))[0]
+
+
+def test_a_test_share_is_the_end_of_the_text():
+    facts, *parts = read(save(TEXT[:10_000]), test=0.2)
+    texts = ["".join(facts["target"][i] for i in part.ids) for part in parts]
+    assert texts == [TEXT[:7200], TEXT[7200:8000], TEXT[8000:10_000]]
+
+
+def test_another_text_is_read_in_the_stored_alphabet_and_continued_only_as_text():
+    task = Text(context=8)
+    task.facts = read(save(TEXT))[0]
+    alphabet = task.facts["target"]
+    assert [alphabet[i] for i in task.read_labelled(Path(save("café 猫"))).ids] == list("café 猫")
+    with pytest.raises(UserError, match="'Ω'"):
+        task.read_labelled(Path(save("café Ω")))
+    with pytest.raises(UserError, match=r"not a \.csv file"):
+        task.predict_file(Decoder(len(alphabet), 8, width=8, depth=1), Path("data.txt"), ".csv")

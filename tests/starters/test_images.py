@@ -11,10 +11,11 @@ from PIL import Image
 
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
-from curry_train.infra.core.errors import UserError
 from curry_train.infra.findings import PreflightError
+from curry_train.infra.task import UserError
 from curry_train.predict import predict
-from curry_train.tasks.images import Images, load
+from curry_train.tasks.images import Images, ResNet
+from curry_train.tasks.images.pixels import load
 from curry_train.train import train
 
 FORMS = [("RGB", "JPG"), ("RGBA", "png"), ("L", "png"), ("P", "gif"), ("CMYK", "jpeg"), ("RGB", "webp")]
@@ -34,8 +35,8 @@ def draw(root, count=30, seed=0, classes=("dark", "très clair")):
     return Path(root)
 
 
-def read(root):
-    task = Images(str(root), size=16)
+def read(root, **options):
+    task = Images(str(root), size=16, **options)
     task.facts = {}
     return task.facts, *task.read()
 
@@ -127,3 +128,30 @@ def test_from_a_folder_to_predictions(capsys):
     [one], every = (list(csv.DictReader(Path(n).read_text("utf-8").splitlines())) for n in ("one.csv", "all.csv"))
     assert (one["prediction"], one["file"]) == ("très clair", "'=new.png")
     assert len(every) == 60 and sum(row["prediction"] == Path(row["file"]).parent.name for row in every) > 50
+
+
+def test_a_test_share_is_cut_from_training_unless_a_folder_gives_it():
+    draw("plain", 20)
+    for root in ("two", "three"):
+        draw(f"{root}/train", 20)
+        draw(f"{root}/val", 3, seed=1)
+    draw("three/test", 4, seed=2)
+    for root, sizes in {"plain": [24, 6, 10], "two": [30, 6, 10], "three": [40, 6, 8]}.items():
+        _, *parts = read(root, test=0.25)
+        assert [len(part) for part in parts] == sizes
+        assert len({path for part in parts for path in part.paths}) == sum(sizes)
+        assert [part.augment for part in parts] == [True, False, False]
+
+
+def test_another_folder_is_labelled_by_the_stored_classes():
+    task = Images(size=16)
+    task.facts = read(draw("data", 6))[0]
+    assert task.read_labelled(draw("some", 3, classes=["très clair"])).labels == [1, 1, 1]
+    for path, cause in {draw("other", 2, classes=["dogs"]): "'dogs'", Path("data/dark"): "no class folder"}.items():
+        with pytest.raises(UserError, match=cause):
+            task.read_labelled(path)
+
+    model = ResNet(outputs=2, width=2).eval()
+    assert task.predict_file(model, Path("some"), ".tsv").startswith(b"prediction\tconfidence\tfile")
+    with pytest.raises(UserError, match=r"cannot write a \.parquet file"):
+        task.predict_file(model, Path("some"), ".parquet")
