@@ -154,12 +154,30 @@ def test_a_step_under_autocast_gets_the_same_scales(dtype):
 
 
 @pytest.mark.parametrize("name", ["physics_loss_on_input_gradients", "critic_with_a_gradient_penalty"])
-def test_a_step_may_differentiate_the_model(name):
+def test_a_model_whose_derivative_is_trained_is_kept(name):
     s = case_named(name).build(0)
-    before = first_loss(s)
+    before = values(s.model)
     plan = start(s)
-    assert not [why for _, _, why in plan.rows if "fail" in why]
-    assert first_loss(s) < 1.3 * before
+    assert not changed(s.model, before)
+    assert "derivative" in str(plan)
+
+
+def test_a_step_may_take_gradients_itself():
+    assert not start(case_named("inner_gradient_step_inside_the_loss").build(0)).keeps_some
+
+
+def test_a_stock_modulation_is_kept_and_the_head_is_started():
+    def run(m, x):
+        h = m.embed(x)  # [batch, time, 32]
+        scale, gate = m.condition(x.flatten(1))[:, None].chunk(2, dim=-1)
+        h = h + gate * m.branch(m.norm(h) * (1 + scale))
+        return m.head(m.norm(h).mean(1))
+
+    parts = {"embed": nn.Linear(8, 32), "condition": nn.Linear(64, 64), "branch": mlp(32, 32, depth=1)}
+    model = Net(run, **parts, norm=nn.LayerNorm(32, elementwise_affine=False), head=nn.Linear(32, 10))
+    before = values(model)
+    start(setup(model, rows()))
+    assert changed(model, before) == {"head.weight", "head.bias"}
 
 
 def test_a_start_that_raises_the_loss_is_undone():

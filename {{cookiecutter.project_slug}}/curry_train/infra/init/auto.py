@@ -142,8 +142,8 @@ class Auto:
         width = table.fan_in
         if table.role == "head":
             # After a norm, the logit of the token just read is the norm's gain * width * std.
-            gain = max((gain for op, gain in self._boosts.items() if op.name in NORMS), default=None)
-            std = OWN_TOKEN / gain / width if gain else 1 / math.sqrt(width)
+            gains = [boost if op in self.norms else 1.0 for op, boost in self._boosts.items() if op.name in NORMS]
+            std = OWN_TOKEN / max(gains) / width if gains else 1 / math.sqrt(width)
             return std * shrink, "tied to the head"
         if table.op and not table.op.body:
             return SCORING_EMBEDDING / math.sqrt(width), "embedding that gives the scores"

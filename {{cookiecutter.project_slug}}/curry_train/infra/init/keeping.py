@@ -6,10 +6,12 @@ from ..probe.trace import Trace
 from .construction import has_values
 from .distributions import is_filled
 from .layers import Layer
-from .topology import PERIODIC, branch_ends, relied_on, weights_behind
+from .topology import PERIODIC, branch_ends, derivatives, modulators, relied_on, weights_behind
 
 TRANSFORMED = "the model transforms this weight before it uses it"
 SETS_FREQUENCY = "its scale sets the frequency of a sine"
+MODULATES = "it modulates other layers, which a louder start would drown"
+DIFFERENTIATED = "the loss reads its derivative, which auto does not scale"
 AMONG_CHOSEN = "it lies among layers that mostly have a start of their own"
 RELIED_ON = "a kept layer relies on its scale"
 
@@ -59,8 +61,14 @@ def keep_surroundings(
     for weight in weights_behind([op for op in trace.used if op.name in PERIODIC and op.body]):
         kept.setdefault(weight, SETS_FREQUENCY)
 
+    for weight in weights_behind(derivatives(trace)):
+        kept.setdefault(weight, DIFFERENTIATED)
     for layer in _among_chosen(layers, chosen):
         kept.setdefault(layer.weight, AMONG_CHOSEN)
+    for op in modulators(trace):
+        for weight in set(op.weights) - kept.keys():
+            kept[weight] = MODULATES
+            chosen.add(weight)
 
     if chosen:
         free_ends = {op for op in branch_ends(trace) if kept.keys().isdisjoint(op.weights)}

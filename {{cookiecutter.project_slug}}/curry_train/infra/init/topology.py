@@ -1,10 +1,11 @@
 """Reads a network's structure from a trace: what follows a layer, where branches join, and what rests on what."""
 
+import math
 from collections.abc import Iterator
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..probe.ops import NORMS, PRODUCTS, Op
+from ..probe.ops import NORMS, PRODUCTS, Op, tensors_in
 from ..probe.trace import Trace
 
 RECTIFIERS = {"relu", "relu6", "leaky_relu", "prelu", "gelu", "silu", "mish", "hardswish", "softplus"}
@@ -13,6 +14,8 @@ PERIODIC = {"sin", "cos"}
 ACTIVATIONS = RECTIFIERS | SQUASHERS | PERIODIC | {"elu", "celu", "selu", "glu", "clamp", "clamp_min"}
 ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward"}
 ADDITIONS = {"add", "iadd"}
+MULTIPLICATIONS = {"mul", "imul", "rmul", "addcmul"}
+REARRANGEMENTS = {"chunk", "split", "unbind", "getitem", "unsqueeze", "view", "reshape", "unflatten", "to", "float"}
 SCALE_FREE = NORMS | {"normalize", "cosine_similarity"}  # their output ignores their input's scale
 
 NEARBY_OPS = 24  # how far past a layer its activation is sought
@@ -112,6 +115,32 @@ def _last_scaler(branch: Op) -> Op | None:
     if any(op.name in ACTIVATIONS or op.weights for op in after):
         return None
     return scalers[0]
+
+
+def modulators(trace: Trace) -> list[Op]:
+    """The layers whose plain output multiplies a larger signal, as a condition does in FiLM or adaLN."""
+
+    def passes_on(op: Op) -> bool:
+        return op.name in REARRANGEMENTS or op.name in ADDITIONS or op.name == "radd"
+
+    found = []
+    for op in trace.used:
+        if op.name not in MULTIPLICATIONS or sum(parent.learned for parent in op.parents) < 2:
+            continue
+        for factor in op.parents:
+            if math.prod(factor.shape) < math.prod(op.shape):
+                found += [earlier for earlier in factor.ancestors(passes_on) if earlier.layer]
+    return found
+
+
+def derivatives(trace: Trace) -> list[Op]:
+    """Where the loss is built on the model's derivative with respect to its input, as a PINN's is."""
+    found = []
+    for op in trace.tail:
+        of_weights = any(isinstance(weight, nn.Parameter) for weight in op.weights)
+        if op.name == "grad" and not of_weights and any(out.requires_grad for out in tensors_in([op.out])):
+            found.append(op)
+    return found
 
 
 def relied_on(trace: Trace, chosen: set[Tensor], free_ends: set[Op]) -> set[Tensor]:
