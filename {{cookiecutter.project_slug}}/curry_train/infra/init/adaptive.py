@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 
 from ..core.seeding import random_state_kept
 
-SIDE = 4  # of each stand-in parameter, so that the trial costs the same for any model
+# The trial is on a few small stand-ins, so that it costs the same for any model.
+MOST_PARAMETERS = 4  # of each group
+SIDE = 4
 STEPS = 8  # RAdam takes its first five steps as SGD would
 SMALL_GRADIENT = 1e-3  # far above the usual eps
 LARGE_GRADIENT = 1e-1  # below the usual clipping threshold
@@ -78,6 +80,7 @@ def _small_copy(optimizer: Optimizer) -> Optimizer:
             # Some optimizers, such as Adagrad, make their state in the constructor and count on it.
             for key, value in optimizer.state.get(parameter, {}).items():
                 state[stand_in][key] = _blank(value, parameter, stand_in)
+        stand_ins[id(group["params"])] = [stand_ins[id(parameter)] for parameter in group["params"][:MOST_PARAMETERS]]
 
     # Copying the optimizer itself would drop a subclass's attributes, so they are copied one by one.
     for name, value in vars(optimizer).items():
