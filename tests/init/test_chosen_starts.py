@@ -177,6 +177,13 @@ def test_a_stock_layer_inside_a_network_that_its_author_started_is_kept(building
     assert changed(model, before) == {"8.weight", "8.bias", "10.weight", "10.bias"}
 
 
+@watched_and_lone
+def test_a_bare_vector_of_slopes_is_not_taken_for_trained(building):
+    with building():
+        model = Net(lambda m, x: m.body(x * m.slopes), slopes=nn.Parameter(torch.logspace(-1, 0, 64)), body=mlp())
+    assert ("slopes", "kept", "the model's own start") in start(setup(model, digits())).rows
+
+
 def detector():
     model = mlp(64, 1)
     nn.init.constant_(model[-1].bias, -math.log(99))

@@ -48,6 +48,12 @@ class Evidence:
         return distributions.can_show_training(self.parameter)
 
     @property
+    def is_odd_by_design(self) -> bool:
+        """Decay rates, slopes and the like: in a module with no matrix of its own, a bare vector is no bias."""
+        has_matrix = any(parameter.ndim == 2 for parameter in self.module.parameters(recurse=False))
+        return construction.stock_type(self.module) is None and not has_matrix
+
+    @property
     def stock(self) -> bool:
         """Where the watch was there, it alone decides."""
         return self.seen_stock or (self.looks_stock and not construction.was_watched(self.module))
@@ -141,6 +147,8 @@ def _untrained_or_in_doubt(evidence: list[Evidence], beside_trained: bool) -> di
     others = [item for item in evidence if item.parameter not in stock and item.module not in never_trained]
 
     unexplained = [item for item in others if item.unexplained]
+    if all(item.is_odd_by_design for item in unexplained):
+        unexplained = []
     mostly_unexplained = bool(unexplained) and len(unexplained) >= DOUBTFUL_SHARE * len(others)
     doubtful = {item.module for item in (others if mostly_unexplained else unexplained)}
     if not any(item.looks_untrained for item in others):  # too small to show anything, either way
