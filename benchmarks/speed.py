@@ -13,11 +13,12 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 import curry_train
 from curry_train import train
@@ -27,6 +28,7 @@ from curry_train.infra.task import Task
 from scripts import bare_loop, lightning_loop, small_gpt
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "casebook"))
+EVERY_NTH_CASE = 5
 
 
 def timed(run, *args, **kwargs):
@@ -65,7 +67,8 @@ def our_checks(s):
 def casebook():
     from registry import load
 
-    cases = [case for case in load(["initial_loss", "scores", "symmetry"]) if case.healthy and case.build().loss_fn]
+    cases = [case for case in load() if case.healthy][::EVERY_NTH_CASE]
+    cases = [case for case in cases if case.build().loss_fn]
     pairs = [(our_checks(case.build(seed)), peer_checks(case.build(seed))) for seed in range(3) for case in cases]
     show(f"preflight on {len(cases)} healthy cases, against torchtest2", pairs, "s")
 
@@ -133,45 +136,59 @@ class Blobs(Task):
         return TensorDataset(x[:8192], y[:8192]), TensorDataset(x[8192:], y[8192:])
 
 
+class Rows(Dataset):
+    def __init__(self, x, y):
+        self.x = x
+        self.y = y
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index], self.y[index]
+
+
+class OrdinaryBlobs(Blobs):
+    def read(self):
+        return tuple(Rows(*part.tensors) for part in super().read())
+
+
 def network(width: int = 256, depth: int = 1):
     """68K parameters by default."""
     layers = [m for n in [256] + [width] * (depth - 1) for m in (nn.Linear(n, width), nn.ReLU())]
     return nn.Sequential(*layers, nn.Linear(width, 10))
 
 
-def our_loop(batch_size, steps, **model):
+def our_loop(task, batch_size, steps, **model):
     """The whole of `fit`, with its default logging, W&B, progress bar, validation and checkpoints."""
-    overrides = [f"task._target_={__name__}.Blobs", f"model._target_={__name__}.network", "preflight.enabled=false"]
-    overrides += [f"trainer.batch_size={batch_size}", f"trainer.max_steps={steps}"]
-    seconds, fit = [], train.fit
-
-    def timed_fit(*args):
-        start, progress = time.perf_counter(), fit(*args)
-        seconds.append(time.perf_counter() - start)
-        return progress
-
-    train.fit = timed_fit
-    train.train(compose(*overrides, *(f"model.{key}={value}" for key, value in model.items())))
-    train.fit = fit
+    overrides = [f"task._target_={__name__}.{task.__name__}", f"model._target_={__name__}.network"]
+    overrides += [f"trainer.batch_size={batch_size}", f"trainer.max_steps={steps}", "preflight.enabled=false"]
+    seconds = []
+    fit = train.fit
+    with mock.patch.object(train, "fit", lambda *arguments: seconds.append(timed(fit, *arguments))):
+        train.train(compose(*overrides, *(f"model.{key}={value}" for key, value in model.items())))
     return steps / seconds[0]
 
 
 def loops():
     import cpu_torchvision  # noqa: F401  (it makes torchvision, which Lightning imports, load beside a CPU torch)
 
-    data, wide = Blobs().read()[0], {"width": 2048, "depth": 3}
+    for task, kind in ((OrdinaryBlobs, "an ordinary `Dataset`"), (Blobs, "a `TensorDataset`")):
+        data = task().read()[0]
+        with quiet():
+            rounds = [
+                (
+                    our_loop(task, 128, 3000),
+                    bare_loop(network(), data, 128, 3000),
+                    lightning_loop(network(), data, 128, 3000, "."),
+                )
+                for _ in range(5)
+            ]
+        show(f"68K-parameter MLP on {kind}, against the bare loop", [(a, b) for a, b, _ in rounds], "steps/s")
+        show(f"68K-parameter MLP on {kind}, against Lightning", [(a, c) for a, _, c in rounds], "steps/s")
+    wide = {"width": 2048, "depth": 3}
     with quiet():
-        small = [
-            (
-                our_loop(128, 3000),
-                bare_loop(network(), data, 128, 3000),
-                lightning_loop(network(), data, 128, 3000, "."),
-            )
-            for _ in range(5)
-        ]
-        heavy = [(our_loop(1024, 60, **wide), bare_loop(network(**wide), data, 1024, 60)) for _ in range(3)]
-    show("68K-parameter MLP, against the bare loop", [(a, b) for a, b, _ in small], "steps/s")
-    show("68K-parameter MLP, against Lightning", [(a, c) for a, _, c in small], "steps/s")
+        heavy = [(our_loop(Blobs, 1024, 60, **wide), bare_loop(network(**wide), data, 1024, 60)) for _ in range(3)]
     show("9M-parameter MLP, against the bare loop", heavy, "steps/s")
 
 

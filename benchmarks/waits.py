@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -87,8 +88,9 @@ def checkpointing(millions):
 
 def reporting(count):
     rows = [{"step": step, "train/loss": 1 / (step + 1), "lr": 1e-3} for step in range(count)]
-    page = {"report": json.loads(Path(trained(100_000), "preflight.json").read_text())}
-    return lambda: write_report(Path(), page, rows)
+    Path("metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    shutil.copy(Path(trained(100_000), "preflight.json"), ".")
+    return lambda: write_report(Path(), [])
 
 
 def trained(rows):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Toy, assert_resumes_exactly, run, weights
+from helpers import Toy, assert_resumes_exactly, assert_same_run, run, weights
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -129,3 +129,12 @@ def test_the_default_clip_catches_an_explosion():
         weight.grad = torch.tensor([gradient])
         updater.apply(None)
     assert -weight.item() == pytest.approx(2 + 15 + 150)
+
+
+def test_calling_the_adamw_kernel_directly_gives_the_optimizers_own_bits(monkeypatch):
+    varied = ["optimizer.groups=[{match: head, lr: 1e-2, eps: 1e-4}]", "trainer.unfreeze=[{match: '0', step: 7}]"]
+    varied += [f"scheduler._target_={TORCH}.OneCycleLR", "preflight.enabled=false"]  # it moves the betas too
+    run(*varied, "run_dir=direct")
+    monkeypatch.setattr("curry_train.infra.training.updates.can_step_directly", lambda _: False)
+    run(*varied, "run_dir=own")
+    assert_same_run(Path("direct"), Path("own"))

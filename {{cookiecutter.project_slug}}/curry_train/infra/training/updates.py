@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.world import whole
+from .fused_adamw import can_step_directly, step_directly
 
 # With trainer.clip=auto, how many times larger than any before it a gradient may be. A fixed limit would shrink every
 # batch that holds a rare, large target, and so bias the model. This one catches an explosion, and soon grows past
@@ -25,6 +26,7 @@ class Updater:
         self.largest_norm: Any = 0.0  # of the gradients applied so far
         is_fused_adam = isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW) and optimizer.defaults["fused"]
         self.decides_on_device = is_fused_adam and not sharded and device.type == "cuda"  # only there is a wait costly
+        self.steps_directly = can_step_directly(optimizer)
         optimizer._opt_called = True  # type: ignore[attr-defined]  # or a skipped first step makes its scheduler warn
 
     def clear(self) -> None:
@@ -45,7 +47,10 @@ class Updater:
         if size > limit:
             torch._foreach_div_(gradients, size / limit)
         self.largest_norm = max(self.largest_norm, min(size, limit))
-        self.optimizer.step()
+        if self.steps_directly:
+            step_directly(self.optimizer)
+        else:
+            self.optimizer.step()
         return norm, False
 
     def _limit(self) -> float:
