@@ -58,6 +58,8 @@ def drop_starter(name: str) -> None:
     for path in (PACKAGE / "tasks").iterdir():
         if path.name.partition(".")[0] == name:  # its module or folder, and its data
             remove(path)
+    for path in Path("tests/inputs").glob(f"{name}.*"):
+        remove(path)
     remove(PACKAGE / f"configs/task/{name}.yaml")
     remove(Path(f"docs/starters/{name}.md"))
 

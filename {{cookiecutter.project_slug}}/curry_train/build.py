@@ -89,11 +89,18 @@ class Setup:
             trains=self.blueprint.parameters(phase).values() if among_others else None,
             pretrained=self.config.pretrained,
             resumed=self.resumed,
-            ignore=self.config.preflight.ignore,
+            ignore=self._ignored_checks(),
             thresholds=self.config.preflight.thresholds,
             raise_on_error=False,
             verbose=False,
         )
+
+    def _ignored_checks(self) -> list[str]:
+        ignore = self.config.preflight.ignore
+        names = [ignore] if isinstance(ignore, str) else list(ignore)
+        if self.task.facts.get("validation_drifts"):
+            names.append("validation_differs")
+        return names
 
     def validator(self) -> Validator:
         return make_validator(self.task, self.model, self.val, self.blueprint.placement)

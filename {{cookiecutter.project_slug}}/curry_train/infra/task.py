@@ -39,6 +39,9 @@ class SpecialFacts(TypedDict, total=False):
     fingerprint: Any
     """Identifies the data. Resuming and evaluating refuse data that gives another one."""
 
+    validation_drifts: bool
+    """The validation data is from a later time on purpose, so preflight does not expect it to look like training's."""
+
 
 @dataclass
 class Phase:

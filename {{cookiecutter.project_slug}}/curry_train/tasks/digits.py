@@ -77,7 +77,7 @@ class Digits(Task):
         rows: list[list[Any]] = [["prediction", "confidence"]]
         for digit, confidence in zip(digits.tolist(), confidences.tolist()):
             rows.append([digit, f"{confidence:.4f}"])
-        return to_csv(rows, separator).encode()
+        return to_csv(rows, separator, line_end="\n").encode()
 
 
 def read_lines(path: Path) -> np.ndarray:

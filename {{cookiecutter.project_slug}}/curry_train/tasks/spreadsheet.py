@@ -19,9 +19,9 @@ def separator_for(suffix: str) -> str:
     return SEPARATORS[suffix]
 
 
-def to_csv(rows: Iterable[Iterable[Any]], separator: str = ",") -> str:
+def to_csv(rows: Iterable[Iterable[Any]], separator: str = ",", line_end: str = "\r\n") -> str:
     text = io.StringIO()
-    writer = csv.writer(text, delimiter=separator)
+    writer = csv.writer(text, delimiter=separator, lineterminator=line_end)
     for row in rows:
         writer.writerow(map(_as_plain_text, row))
     return text.getvalue()

@@ -18,8 +18,10 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     progress = dict(state["progress"])
     columns = zip(("train/loss", "train/grad_norm"), zip(*progress["unlogged"]))
     progress["unlogged"] = {name: [math.fsum(values), len(values)] for name, values in columns}
+    trainer = {"goal": "auto", **state["config"]["trainer"]}  # not every run of this format has that key
     return state | {
         "format": 2,
+        "config": state["config"] | {"trainer": trainer},
         "progress": progress,
         "largest_gradient_norm": 0.0,
         "later_phases": [],
