@@ -17,10 +17,11 @@ def released(path):
     return git("show", f"{RELEASE}:{path}", cwd=ROOT).decode()
 
 
-def test_the_released_recipes_run_as_written():
+@pytest.mark.parametrize("number", range(5))
+def test_a_released_recipe_runs_as_written(number):
     shutil.copytree(PROJECT, ".", dirs_exist_ok=True)
-    for heading, recipe in sections(released("docs/recipes.md")).items():
-        assert "errors 0, warnings 0" in follow(recipe), heading
+    recipes = list(sections(released("docs/recipes.md")).values())
+    assert "errors 0, warnings 0" in follow(recipes[number])
 
 
 def test_the_released_tests_of_a_project_pass():

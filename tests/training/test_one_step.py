@@ -76,3 +76,14 @@ def test_a_frozen_teacher_stays_in_eval_mode():
     model = nn.ModuleList([student, copy.deepcopy(student).requires_grad_(False)])
     enter_training(model)
     assert [part[3].training for part in model] == [True, False]
+
+
+def test_a_hand_written_norm_can_be_singled_out_too():
+    class Centre(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("average", torch.zeros(4))
+
+    model = nn.Sequential(nn.Linear(4, 4), Centre().eval())
+    enter_training(model)
+    assert [part.training for part in model] == [True, False]

@@ -32,7 +32,9 @@ def _in_eval_on_purpose(parent: nn.Module) -> Iterator[nn.Module]:
 
 
 def _tracks_statistics(module: nn.Module) -> bool:
-    return getattr(module, "running_mean", None) is not None
+    """Whether it is a norm with running statistics, or like one: a single layer that holds numbers it does not learn."""
+    is_single_layer = next(module.children(), None) is None
+    return is_single_layer and any(buffer.is_floating_point() for buffer in module.buffers())
 
 
 def _is_frozen(module: nn.Module) -> bool:

@@ -16,7 +16,8 @@ class Average:
         self.model = model
         self.decay = decay
         # A norm's statistics belong to the weights that they were measured under.
-        statistics = [getattr(norm, name, None) for norm in model.modules() for name in ("running_mean", "running_var")]
+        norms = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._NormBase)]
+        statistics = [buffer for norm in norms for buffer in norm.buffers() if buffer.is_floating_point()]
         followed = {*trained, *statistics}
         everything = [*model.named_parameters(), *model.named_buffers()]
         self.live = {name: tensor for name, tensor in everything if tensor in followed}
