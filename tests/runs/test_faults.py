@@ -14,8 +14,10 @@ from helpers import TOY, TRAIN, Toy, assert_same_run, finish, python, start, wai
 from curry_train.cli import compose
 from curry_train.infra.core.errors import UserError
 from curry_train.infra.core.seeding import mix
+from curry_train.infra.distributed import World
 from curry_train.infra.run import read_rows
 from curry_train.infra.runs import checkpoints
+from curry_train.infra.training.interrupts import interrupts_deferred
 from curry_train.infra.training.updates import Updater
 from curry_train.train import train
 
@@ -163,3 +165,12 @@ def test_a_failing_wandb_does_not_stop_training(monkeypatch, capsys):
     monkeypatch.setattr("wandb.init", lambda **_: 1 / 0)
     assert train(compose(*SHORT, "wandb.mode=offline"))["best"]["val/loss"] < 1.1
     assert "training goes on without it" in capsys.readouterr().err
+
+
+def test_a_second_ctrl_c_stops_a_step_that_hangs():
+    with interrupts_deferred(World(torch.device("cpu"))) as interrupts:
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # torchrun's echo of the first
+        interrupts.received_at -= 10
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)

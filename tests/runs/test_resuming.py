@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import Noisy, Toy, ToyNet, assert_resumes_exactly, run, weights
+from helpers import TOY, Noisy, Toy, ToyNet, assert_resumes_exactly, run, weights
 from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
@@ -17,6 +17,7 @@ from curry_train.infra.run import read_checkpoint, read_rows
 from curry_train.infra.runs import checkpoints
 from curry_train.infra.runs.storable import can_hold, decode, encode
 from curry_train.infra.task import UserError
+from curry_train.restore import restore
 
 AT_A_PATH = {"task": "test_resuming.AtAPath"}
 
@@ -149,3 +150,27 @@ def test_any_array_survives_a_checkpoint(array):
     [back] = decode(stored)["values"]
     assert can_hold(stored)
     assert (back.dtype, back.shape, back.tobytes()) == (array.dtype, array.shape, array.tobytes())
+
+
+def test_a_resume_never_starts_over_in_a_folder_that_is_no_run():
+    run("trainer.max_steps=1", "preflight.enabled=false")
+    with pytest.raises(UserError, match="is no run folder"):
+        run("resume=run/checkpoints", "run_dir=null")
+    Path("other").mkdir()
+    Path("other/config.yaml").write_text("mine: true")
+    with pytest.raises(UserError, match="already has a config.yaml"):
+        run("resume=latest", "run_dir=other")
+
+
+def test_a_resumed_sweep_goes_on_in_its_own_folder(command):
+    sweep = ["-m", *TOY, "seed=0,1", "trainer.max_steps=5", "preflight.enabled=false"]
+    command(*sweep)
+    assert command(*sweep, "resume=latest").count("resuming after step 5") == 2
+
+
+def test_settings_from_the_environment_act_by_their_values(monkeypatch):
+    monkeypatch.setenv("SCRATCH", "elsewhere")
+    monkeypatch.setenv("PRECISION", "bf16")
+    summary = run("run_dir='${oc.env:SCRATCH}/one'", "trainer.precision=${oc.env:PRECISION}", "trainer.max_epochs=2")
+    assert evaluate("elsewhere/one") == summary["best"]
+    assert restore("elsewhere/one").task.max_steps == 7

@@ -218,3 +218,10 @@ def test_the_reported_score_is_not_one_that_knowing_the_people_gives():
     path = write(keyed("P{}".format).with_columns(pl.col("age", "pitch", "pace").shuffle(1)))
     assert run(path, "result", *short, "task.split=random")["best"]["val/r2"] > 0.7
     assert run(path, "result", *short)["best"]["val/r2"] < 0.1
+
+
+def test_a_series_that_drifts_draws_no_warning_for_it(capsys):
+    rising = series().with_columns(result=pl.col("result") + 0.2 * pl.int_range(240))
+    run(write(rising), "result", "preflight.only=true")
+    output = capsys.readouterr().out
+    assert "split by time" in output and "errors 0, warnings 0" in output

@@ -11,11 +11,11 @@ import torch
 from helpers import Toy, assert_resumes_exactly, run
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import BatchSampler, RandomSampler, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, RandomSampler, Subset, TensorDataset, default_collate
 
 from curry_train.infra.core.seeding import mix, seed_all
 from curry_train.infra.distributed import World
-from curry_train.infra.task import Task, UserError
+from curry_train.infra.task import Batched, Task, UserError
 from curry_train.infra.training.fetching import Fetcher
 from curry_train.infra.training.indexed import IndexedSource
 from curry_train.infra.training.source import Reading
@@ -115,3 +115,15 @@ def test_a_mistaken_order_is_named(monkeypatch, hook, value, named):
     monkeypatch.setattr(Toy, hook, lambda *_: value)
     with pytest.raises(UserError, match=named):
         run()
+
+
+def test_a_subset_of_a_data_set_that_builds_whole_batches():
+    class Doubles(Batched):
+        def __len__(self):
+            return 10
+
+        def __getitems__(self, indices):
+            return (2 * torch.as_tensor(indices),)
+
+    nested = Subset(Subset(Doubles(), [9, 7, 5, -7]), [3, 0])
+    assert source(nested, 2).first_batch()[0].tolist() == [6, 18]

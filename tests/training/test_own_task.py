@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import Noisy, Toy, run
+from helpers import Noisy, Toy, run, weights
 from torch.utils.data import DataLoader, random_split
 
 from curry_train.evaluate import evaluate
 from curry_train.infra.core.errors import UserError
 from curry_train.infra.run import read_rows
+from curry_train.infra.task import Task
 
 
 def test_a_random_split_and_a_model_that_samples_evaluate_as_they_validated(monkeypatch):
@@ -63,3 +64,46 @@ def test_a_missing_import_or_argument_of_the_model_is_named(monkeypatch, tmp_pat
         run("model._target_=mine.model.Net")
     with pytest.raises(UserError, match="model is missing a required argument: 'in_features'"):
         run("model._target_=torch.nn.Linear")
+
+
+class RawTexts(Task):
+    def read(self):
+        words = [f"{'ab'[number % 2]}{number}" for number in range(250)]
+        return words[:200], words[200:]
+
+    def forward(self, model, batch):
+        labels = torch.tensor([word[0] == "a" for word in batch]).long()
+        return model(labels[:, None] + torch.randn(len(batch), 8)), labels
+
+
+def test_a_batch_of_raw_texts_counts_its_examples(monkeypatch):
+    options = ["trainer.accumulate=2", "preflight.enabled=false"]
+    assert run(*options, task="test_own_task.RawTexts")["best"]["val/loss"] < 0.6
+    monkeypatch.setattr(RawTexts, "collate", staticmethod(lambda words: [list(word) for word in words]))
+    with pytest.raises(UserError, match="needs a `count`"):
+        run(*options, "run_dir=other", task="test_own_task.RawTexts")
+
+
+def test_one_logit_gets_an_accuracy_and_other_ignored_labels_are_left_out():
+    logits = torch.tensor([[2.0], [-1.0], [3.0], [1.0]])
+    totals = Task().totals(logits, torch.tensor([1, 0, 0, 255]))
+    assert Task().metrics(totals)["accuracy"] == pytest.approx(2 / 3)
+
+
+def test_a_part_with_no_labels_adds_nothing(monkeypatch):
+    def masked_mean(_, output, target):
+        losses = torch.nn.functional.cross_entropy(output.flatten(0, 1), target.flatten(), reduction="none")
+        return {"each": losses.sum() / (target != -100).sum()}
+
+    def read(_):
+        data = Noisy(203, 0, 0.0)
+        data.y[::2] = -100
+        return data, Noisy(37, 1, 0.0)
+
+    monkeypatch.setattr(Toy, "loss", masked_mean)
+    monkeypatch.setattr(Toy, "read", read)
+    for parts in (1, 16):
+        options = ["trainer.batch_size=16", "init=default", "init.prior_bias=false", "preflight.enabled=false"]
+        best = run(*options, f"trainer.accumulate={parts}", f"run_dir={parts}")["best"]
+        assert best["val/each"] == best["val/loss"]
+    torch.testing.assert_close(weights("1"), weights("16"), rtol=1e-3, atol=1e-4)

@@ -53,6 +53,10 @@ def test_a_scheduler_is_given_the_runs_length_and_keeps_it():
     assert rates()[1::2] == pytest.approx([1e-3, 0], abs=1e-9)
     with pytest.raises(UserError, match="laid out for 40 steps"):
         run(cosine, "resume=latest", "trainer.max_steps=50")
+    nested = [f"scheduler._target_={TORCH}.SequentialLR", *SCHEDULERS["SequentialLR"], "run_dir=nested"]
+    run(*nested)
+    with pytest.raises(UserError, match="laid out for 25 steps"):
+        run(*nested, "resume=latest", "trainer.max_steps=50")
 
 
 def test_a_plateau_is_judged_by_the_monitored_metric_in_its_direction(monkeypatch):

@@ -141,3 +141,10 @@ def test_what_a_stream_cannot_do_is_named():
     run(*stream, task="test_streams.Streaming")
     with pytest.raises(UserError, match="resumes only as it was read"):
         run(*stream, "resume=latest", "trainer.accumulate=2", "trainer.max_steps=50", task="test_streams.Streaming")
+
+
+def test_workers_that_differ_only_in_their_texts_are_not_sharded_twice():
+    examples = [(f"text {index}", index // 200) for index in range(400)]
+    reading = Reading(default_collate, 0, 8, 1, 2, World(torch.device("cpu")))
+    with closing(StreamSource(ShardsItself(examples), reading)) as source:
+        assert len({text for texts, _ in source.one_pass() for text in texts}) == 400

@@ -156,7 +156,7 @@ def build(config: Config, world: World, resumed: dict[str, Any] | None = None) -
     for listener in (task, *callbacks.values()):
         listener.max_steps = blueprint.timeline.max_steps
     if resumed:
-        restore_hooks(resumed, task, callbacks, world)
+        restore_hooks(resumed, task, callbacks, world.rank)
     sources = (splits.train, splits.val, splits.test)
     return Setup(config, world, task, model, *sources, blueprint, callbacks, checksums, bool(resumed))
 
@@ -211,6 +211,7 @@ def _known_facts(config: Config, resumed: dict[str, Any] | None, finetuned: dict
     facts.pop("fingerprint", None)
     if config.fresh:
         facts.pop("target", None)
+        facts.pop("sizes", None)
     return facts
 
 

@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from curry_train.infra.findings import PreflightError
 from curry_train.infra.runs.environment import stand_ins
-from curry_train.infra.runs.locating import new_folder
+from curry_train.infra.runs.locating import latest_sweep, new_folder
 from curry_train.infra.runs.sweeps import record_job, summarize
 from curry_train.infra.task import UserError, unknown
 
@@ -35,7 +35,17 @@ EXPLAINED_FAILURES = (UserError, PreflightError, OSError, OmegaConfBaseException
 TEXT_KEYS = ("run_dir", "resume", "finetune", "task.path", "task.target", "task.group", "wandb.project")
 TEXT_LIST_KEYS = ("task.drop", "task.categorical")
 # Hydra lets any key under these through, and what receives it says "did you mean".
-OPEN_SECTIONS = ("model.", "optimizer.", "scheduler.", "phases.", "callbacks.", "init.", "preflight.", "trainer.")
+OPEN_SECTIONS = (
+    "task.",
+    "model.",
+    "optimizer.",
+    "scheduler.",
+    "phases.",
+    "callbacks.",
+    "init.",
+    "preflight.",
+    "trainer.",
+)
 SWEEP_FLAGS = ("-m", "--multirun")
 SHOWING_FLAGS = ("-c", "--cfg", "-i", "--info", "-h", "--help", "--hydra-help")
 
@@ -182,13 +192,16 @@ def _show(failure: Exception) -> None:
 
 def _take_sweep_folder(overrides: list[str]) -> Path:
     """With -m, `run_dir` is the folder of the whole sweep, so it is taken out of the jobs' overrides."""
-    folder = new_folder("sweep")
+    folder = None
     for override in list(overrides):
         key, _, value = override.partition("=")
         if key in ("run_dir", "hydra.sweep.dir"):
             folder = Path(value).expanduser()
             overrides.remove(override)
-    if any(folder.glob("*/config.yaml")) and "resume=latest" not in overrides:
+    resumes = "resume=latest" in overrides
+    if folder is None:
+        folder = latest_sweep() if resumes else new_folder("sweep")
+    if any(folder.glob("*/config.yaml")) and not resumes:
         raise UserError(f"{folder} already holds a sweep; pass resume=latest, or another run_dir")
     return folder
 

@@ -17,11 +17,13 @@ from curry_train.build import data_mark, make_reading, make_task, make_validator
 from curry_train.cli import call
 from curry_train.infra.core.checksums import same_values
 from curry_train.infra.core.world import join
+from curry_train.infra.runs.environment import revealed
 from curry_train.infra.runs.sameness import require_same_data
 from curry_train.infra.task import UserError
 from curry_train.infra.training.placement import Placement
 from curry_train.infra.training.settings import TrainerSettings
 from curry_train.infra.training.task_data import read_datasets, read_splits, source_of
+from curry_train.infra.training.trainer import restore_hooks
 from curry_train.infra.training.validation import prefixed
 from curry_train.restore import Restored, restore
 
@@ -37,7 +39,7 @@ def evaluate(
     with join("auto") as world:
         run = restore(run_dir, checkpoint, world.device, trusted, Path(path).expanduser() if path else None)
         task = run.task
-        config = run.state["config"]
+        config = revealed(run.state["config"], "trainer")
         settings = TrainerSettings.parse(config["trainer"], "trainer")
         reading = make_reading(task, settings, config["seed"], world)
         if input:
@@ -74,7 +76,8 @@ def labelled_data(run: Restored, input: Path) -> Any:
     for key, value in run.state["facts"].items():
         if key != "fingerprint" and not same_values(value, reader.facts.get(key)):
             raise UserError(f"`read` changed facts[{key!r}] for {input}, so the model would misread it; {needs}")
-    vars(run.task).update(vars(reader) | run.task.state_dict())  # such as a tokenizer that `read` has loaded
+    vars(run.task).update(vars(reader))  # such as a tokenizer that `read` has loaded
+    restore_hooks(run.state, run.task, {})
     return ChainDataset(datasets) if isinstance(datasets[0], IterableDataset) else ConcatDataset(datasets)
 
 

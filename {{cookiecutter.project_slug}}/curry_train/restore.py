@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from curry_train.build import make_model, make_task
-from curry_train.infra.distributed import World
 from curry_train.infra.runs.base_weights import full_weights
 from curry_train.infra.runs.checkpoints import read_checkpoint
 from curry_train.infra.runs.environment import revealed
@@ -50,8 +49,8 @@ def restore(
         stored = stored | {"task": stored["task"] | {"path": str(path)}}
     config = revealed(stored, "task", "model")
     task = make_task(config["task"], state["facts"], config["seed"])
-    task.max_steps = config["trainer"]["max_steps"]
-    restore_hooks(state, task, {}, World(torch.device(device)))
+    task.max_steps = state["max_steps"]
+    restore_hooks(state, task, {})
     return Restored(state, config["task"], task, trained_model(state, config["model"], task, torch.device(device)))
 
 

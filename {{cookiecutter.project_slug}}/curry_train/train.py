@@ -141,7 +141,7 @@ def score_test_split(setup: Setup, run: Run) -> dict[str, float]:
     """Once, with the best weights. They go into a new model, since the one that trained may be sharded."""
     assert setup.test is not None
     state = setup.world.from_main(lambda: read_checkpoint(run.folder, "best"))
-    restore_hooks(state, setup.task, {}, setup.world)
+    restore_hooks(state, setup.task, {})
     model = trained_model(state, setup.config.model, setup.task, setup.world.device)
     validator = make_validator(setup.task, model, setup.test, setup.blueprint.placement)
     with closing(setup.test):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 from typing_extensions import TypedDict
 
-from .core.batches import device_of, size
+from .core.batches import device_of, fields, size
 from .core.datasets import Batched, split
 from .core.errors import UserError, unknown
 
@@ -88,7 +88,8 @@ class Task(Callback):
 
     facts: dict[str, Any]
     """What `read` learned from the data, as plain values; see `SpecialFacts`. Checkpoints keep it, and it is set
-    again before a later `read` or `predict`. So fill it with `setdefault`, and use what it holds."""
+    again before a later `read` or `predict`. So fill your own keys with `setdefault`, and use what they hold.
+    Assign "sizes" and "fingerprint" plainly, since they describe the data that is being read."""
 
     # The data
 
@@ -133,35 +134,46 @@ class Task(Callback):
     def count(self, batch: Any) -> float:
         """A batch's weight among others: its labels that are not ignored, or else its examples.
 
-        The labels are the last part of a tuple or, as in Hugging Face's batches, the "labels" of a dict.
+        The labels are the target of an (input, target) batch, the last part of any other tuple or, as in Hugging Face's
+        batches, the "labels" of a dict.
         """
         labels = None
         if isinstance(batch, list | tuple):
-            labels = batch[-1]
+            labels = batch[-1] if overrides(self, "forward") or len(batch) < 2 else batch[1]
         elif isinstance(batch, Mapping):
             labels = batch.get("labels")
         if isinstance(labels, Tensor) and labels.dtype == torch.long:
             return int((labels != IGNORED_LABEL).sum())
+        if isinstance(labels, str):  # a list of raw texts
+            return len(batch)
+        if not fields(batch):
+            raise UserError(
+                f"the batches hold no tensor to tell their size by, so {type(self).__name__} needs a `count`"
+            )
         return size(batch)
 
     # Validation
 
     def validation_step(self, model: Any, batch: Any) -> dict[str, Any]:
-        """Means over one batch, by name; each is averaged over the split.
+        """Means over one batch's examples, by name, or (mean, weight) pairs. Each is averaged over the split.
 
         "output" and "target" are optional, and go to the metric hooks below.
         """
         output, target = self.forward(model, batch)
-        return {**named_losses(self.loss(output, target)), "output": output, "target": target}
+        weight = self.count(batch)
+        losses = {name: (mean, weight) for name, mean in named_losses(self.loss(output, target)).items()}
+        return {**losses, "output": output, "target": target}
 
     def totals(self, output: Any, target: Any) -> Tensor:
         """One tensor of sums over a batch. They are added up over the split, so that `metrics` is exact."""
         are_tensors = isinstance(output, Tensor) and isinstance(target, Tensor)
         if not are_tensors or target.is_floating_point() or output.shape[:-1] != target.shape:
             return torch.zeros(3, 0)  # there are no classes to count
-        counted = target != IGNORED_LABEL
+        if output.shape[-1] == 1:  # one logit, of class 1 against class 0
+            output = torch.cat([torch.zeros_like(output), output], -1)
+        counted = (target >= 0) & (target < output.shape[-1])  # any other label is one that the loss ignores
         guessed = output.argmax(-1)[counted]
-        actual = target[counted]
+        actual = target[counted].long()
         right = actual[guessed == actual]
         return torch.stack([labels.bincount(minlength=output.shape[-1]) for labels in (right, guessed, actual)])
 

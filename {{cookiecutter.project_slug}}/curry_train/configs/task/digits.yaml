@@ -3,7 +3,6 @@ task:
   _target_: curry_train.tasks.digits.Digits
   fold: 0 # the part that validates
   folds: 5
-  test: 0.0 # the share held out for one last score
 
 model: # further keys go to its constructor: model.width=512
   _target_: curry_train.tasks.digits.MLP

@@ -23,7 +23,7 @@ from .causes import BAD_VALUES, BLOCKED_SIGNAL
 SMALLEST_START = 0.1  # the rms that growth is counted from at least; embeddings start far smaller, and should grow
 BACKWARD_SLACK = 10  # gradients vary more between healthy models than activations do
 ONE_HOT = 0.8  # the mean share of one key above which attention has stopped averaging
-RESCALE = "use init=auto or Kaiming, or add residual connections and norms"
+RESCALE = "use init=kaiming, or list the layers in `fresh` for auto to restart; or add residual connections and norms"
 
 
 @check(explained_by=BAD_VALUES)
@@ -81,7 +81,7 @@ def vanishing_signal(probe: Probe, floor: float = 1e-4) -> Findings:
             f"the signal vanishes: it shrinks {shrinkage:.0e} times through the layers, "
             "so the output hardly depends on the input"
         )
-        help = "use init=auto or Kaiming, prefer ReLU to sigmoid, or add residual connections and norms"
+        help = "use init=kaiming, prefer ReLU to sigmoid, or add residual connections and norms"
         yield warning(message, faint[0].op.where, help)
 
 

@@ -1,8 +1,10 @@
 """Telling whether tensors are the same as some seen earlier, without keeping those."""
 
 import zlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from .batches import fields, transform
@@ -19,8 +21,19 @@ def checksum(value: Any) -> int:
 
 
 def mark_of(batch: Any) -> int:
-    """Equal for equal batches, even for one of raw texts, which has no tensor."""
-    return checksum(batch) or zlib.crc32(ascii(batch).encode())
+    """Equal for equal batches. It counts their raw texts and numbers as well as their tensors."""
+    return zlib.crc32(ascii(list(_plain_values(batch))).encode(), checksum(batch))
+
+
+def _plain_values(value: Any) -> Iterator[Any]:
+    """Any other object is left out, since its text may hold its address."""
+    if isinstance(value, str | bytes | int | float):
+        yield value
+    elif isinstance(value, np.ndarray):
+        yield value.tolist() if value.dtype.hasobject else zlib.crc32(value.tobytes())
+    elif isinstance(value, list | tuple | Mapping):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _plain_values(part)
 
 
 def same_values(one: Any, other: Any) -> bool:

@@ -44,7 +44,7 @@ class Run:
 
     def __init__(self, config: dict[str, Any], world: World) -> None:
         self.config = concealed(config)  # as it is stored
-        self.wandb_options = config["wandb"]
+        self.real_config = config
         self.world = world
         self.resumed: dict[str, Any] | None = None  # the checkpoint to continue from
         self.best: Best | None = None
@@ -60,15 +60,16 @@ class Run:
 
     @property
     def is_tracked(self) -> bool:
-        return self.wandb_options["mode"] != "disabled"
+        return self.real_config["wandb"]["mode"] != "disabled"
 
     # Before training
 
     def claim(self) -> tuple[Location, dict[str, Any] | None]:
         """Find and lock the folder, and read the checkpoint to continue from. This changes nothing in it."""
-        location = locate_run(self.config)
+        location = locate_run(self.real_config)
         folder = location.folder
-        if (folder / "config.yaml").exists() and not (folder / RUN_ID).exists() and not location.in_place:
+        is_ours = (folder / RUN_ID).exists() or any(folder.glob("checkpoints/*.pt"))
+        if (folder / "config.yaml").exists() and not is_ours:
             raise UserError(f"{folder} already has a config.yaml; choose another run_dir")
         folder.mkdir(parents=True, exist_ok=True)
         try:
@@ -115,7 +116,7 @@ class Run:
         self._write_config()
         self._rewind(step)
         record_code(self.folder, step)
-        self.tracker.start(self.folder, (self.folder / RUN_ID).read_text(), self.config, self.wandb_options)
+        self.tracker.start(self.folder, (self.folder / RUN_ID).read_text(), self.config, self.real_config["wandb"])
         if (self.folder / "preflight.json").exists():
             report = json.loads((self.folder / "preflight.json").read_bytes())
             brief = {"passed": report["passed"], "findings": report["findings"]}

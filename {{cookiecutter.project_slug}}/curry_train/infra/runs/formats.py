@@ -22,6 +22,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     return state | {
         "format": 2,
         "config": state["config"] | {"trainer": trainer},
+        "max_steps": trainer["max_steps"],
         "progress": progress,
         "largest_gradient_norm": 0.0,
         "later_phases": [],

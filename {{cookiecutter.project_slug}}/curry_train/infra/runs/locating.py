@@ -13,6 +13,7 @@ import yaml
 
 from ..core.errors import UserError
 from . import checkpoints
+from .environment import concealed
 from .sameness import differences
 
 RUNS = Path("runs")
@@ -27,13 +28,16 @@ class Location:
     @property
     def home(self) -> Path:
         """Where the run's earlier steps were trained."""
-        if self.source is None:
-            return self.folder
-        return self.source.parent.parent if self.source.is_file() else self.source
+        return self.folder if self.source is None else _home_of(self.source)
 
     @property
     def in_place(self) -> bool:
         return self.source is not None and self.source.resolve() == self.folder.resolve()
+
+
+def _home_of(source: Path) -> Path:
+    """The run folder that this is, or that holds this checkpoint."""
+    return source.parent.parent if source.is_file() else source
 
 
 def new_folder(label: str, tag: str = "") -> Path:
@@ -45,9 +49,18 @@ def stored_config(folder: Path) -> dict[str, Any]:
     return yaml.safe_load((folder / "config.yaml").read_bytes())
 
 
+def latest_sweep() -> Path:
+    sweeps = [path.parents[1] for path in RUNS.glob("*-sweep-*/*/config.yaml")]
+    if not sweeps:
+        raise UserError(f"resume=latest found no sweep under {RUNS}/; pass run_dir")
+    return max(sweeps)  # their names start with the time
+
+
 def locate_run(config: dict[str, Any]) -> Location:
+    """`config` holds the real values, with no stand-ins for those from the environment."""
     label = config["task"]["_target_"].rpartition(".")[2].lower()
-    tag = _launch_tag(config)
+    stored = concealed(config)
+    tag = _launch_tag(stored)
     resume = config["resume"]
     folder = Path(config["run_dir"]).expanduser() if config["run_dir"] else None
 
@@ -58,13 +71,15 @@ def locate_run(config: dict[str, Any]) -> Location:
     if resume is None:
         return Location(folder or new_folder(label, tag))
     if resume == "latest":
-        folder = folder or _latest_run(label, config)
+        folder = folder or _latest_run(label, stored)
         return Location(folder, folder)
 
     source = Path(resume).expanduser()
     if not source.exists():
         raise UserError(f"there is nothing to resume at {source}")
-    home = source if source.is_dir() else source.parent.parent
+    home = _home_of(source)
+    if source.is_dir() and not (source / "config.yaml").exists() and not any(source.glob("checkpoints/*.pt")):
+        raise UserError(f"{source} is no run folder; pass the folder that holds checkpoints/, or one checkpoint")
     if source.is_dir() or checkpoints.numbered(home)[-1:] == [source]:
         return Location(folder or home, home)
     return Location(folder or new_folder(label, tag), source)  # going back must not overwrite what came later

@@ -18,7 +18,11 @@ MAY_CHANGE = (
     *("trainer.accumulate", "trainer.unused_parameters"),
 )
 DATA_PATH = "task.path"  # may change if the data has only moved, which shows once it is read
-UNSET = {"trainer.goal": "auto", "trainer.sampling": "shuffled", "scheduler.interval": "step"}  # a missing key's meaning
+UNSET = {
+    "trainer.goal": "auto",
+    "trainer.sampling": "shuffled",
+    "scheduler.interval": "step",
+}  # a missing key's meaning
 
 
 def differences(saved: dict[str, Any], config: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ..core.datasets import Batched
 from ..core.seeding import NUMPY_SEED_LIMIT, mix, seed_all
@@ -56,11 +56,12 @@ class Fetcher:
 
     def fetch(self, place: int, indices: Tensor) -> Any:
         """`place` is the number of examples that the run has read before these."""
-        if type(self.dataset) is TensorDataset and self.collate is default_collate:
-            return [tensor.index_select(0, indices.to(tensor.device)) for tensor in self.dataset.tensors]
-        if isinstance(self.dataset, Batched):
+        whole, rows = _through_subsets(self.dataset, indices)
+        if type(whole) is TensorDataset and self.collate is default_collate:
+            return [tensor.index_select(0, rows.to(tensor.device)) for tensor in whole.tensors]
+        if isinstance(whole, Batched):
             seed_all(mix(self.seed, place))
-            return self.dataset.__getitems__(indices)
+            return whole.__getitems__(rows)
         while True:
             baits = [name for name in GENERATORS if name not in self.in_use]
             for name in baits:
@@ -85,3 +86,12 @@ class Fetcher:
                 seeder(seed)
             examples.append(dataset[index])
         return examples
+
+
+def _through_subsets(dataset: Any, indices: Tensor) -> tuple[Any, Tensor]:
+    """The data set that `random_split` or `Subset` was given, and the same examples' indices in it."""
+    while type(dataset) is Subset:
+        chosen = [int(dataset.indices[index]) for index in indices.tolist()]
+        dataset = dataset.dataset
+        indices = torch.tensor(chosen) % len(dataset)  # an index may count from the end
+    return dataset, indices

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,15 +10,21 @@ from dataclasses import dataclass
 from ..core.world import World
 
 SIGNAL_EXIT_BASE = 128  # the shell's convention: a process ended by signal n exits with 128 + n
+ECHO_SECONDS = 2  # torchrun passes on a signal that its workers have had already
 
 
 @dataclass
 class Interrupts:
     world: World
     received: int | None = None
+    received_at: float = 0.0
 
     def note(self, number: int, _frame: object) -> None:
-        self.received = number
+        if self.received is None:
+            self.received = number
+            self.received_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self.received_at > ECHO_SECONDS:
+            raise KeyboardInterrupt  # a second Ctrl-C stops a step that hangs
 
     def any_received(self) -> bool:
         """By any rank, since they have to stop after the same step."""

@@ -36,14 +36,20 @@ class Schedule:
             self.scheduler.step()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key in LENGTH_ARGUMENTS:
-            if key in state and state[key] != getattr(self.scheduler, key):
-                name = type(self.scheduler).__name__
-                raise UserError(f"{name} was laid out for {state[key]} steps; resume with the length that the run had")
+        _require_same_length(self.scheduler, state)
         self.scheduler.load_state_dict(state)
         if self.follows_config:  # the run may have been made longer
             for group, factor in zip(self.scheduler.optimizer.param_groups, self.scheduler.lr_lambdas):
                 group["lr"] = group["initial_lr"] * factor(self.scheduler.last_epoch)
+
+
+def _require_same_length(scheduler: Any, state: dict[str, Any]) -> None:
+    for key in LENGTH_ARGUMENTS:
+        if key in state and state[key] != getattr(scheduler, key):
+            name = type(scheduler).__name__
+            raise UserError(f"{name} was laid out for {state[key]} steps; resume with the length that the run had")
+    for inner, inner_state in zip(getattr(scheduler, "_schedulers", ()), state.get("_schedulers", ())):
+        _require_same_length(inner, inner_state)
 
 
 def make_schedule(optimizer: Optimizer, options: dict[str, Any], timeline: Timeline) -> Schedule:

@@ -56,7 +56,10 @@ class StreamSource(Source):
 
     def fresh_stream(self) -> Any:
         """A copy, so that a look at the stream does not move the one that trains."""
-        return copy.deepcopy(self.own_stream) if self.is_stateful else copy.copy(self.own_stream)
+        return self._copy_of(self.own_stream)
+
+    def _copy_of(self, stream: Any) -> Any:
+        return copy.deepcopy(stream) if self.is_stateful else copy.copy(stream)
 
     def share(self, stream: Any, epoch: int = 0, training: bool = False) -> Share:
         reading = self.reading
@@ -70,6 +73,9 @@ class StreamSource(Source):
         return loader_options(self.reading.workers, self.reading.world.device)
 
     def steps(self, after_step: int, state: Any = None) -> Generator[list[Any], None, None]:
+        reading = self.reading
+        if reading.batch_size % reading.parts:
+            raise UserError(f"a stream needs a trainer.batch_size that splits evenly into {reading.parts} parts")
         self._cursor = self._resume(after_step, state) if after_step else Cursor(self)
         try:
             while True:
@@ -128,7 +134,7 @@ class StreamSource(Source):
         return batch
 
     def mark(self) -> str:
-        return str(mark_of(self.first_batch()))
+        return str(next(iter(Opening(self._copy_of(self.dataset), self.reading.collate, self.reading.seed))))
 
     def trial_batches(self) -> list[Any]:
         return [self.first_batch()]

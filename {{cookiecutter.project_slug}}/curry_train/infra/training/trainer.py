@@ -8,7 +8,6 @@ import torch
 
 from ..core.modes import modes_kept
 from ..core.seeding import mix, seed_all
-from ..core.world import World
 from ..task import Callback, overrides
 from .averaging import Average
 from .blueprint import Blueprint
@@ -137,6 +136,7 @@ class Trainer:
         return {
             **self.step.state(),
             "step": self.history.step,
+            "max_steps": self.max_steps,
             "progress": asdict(self.history),
             "average": on_the_host(self.average.state_dict()) if self.average else None,
             "hooks": self.world.gather(own),  # by rank, since each has seen other batches
@@ -157,13 +157,13 @@ class Trainer:
             listener.logbook = None
 
 
-def restore_hooks(state: dict[str, Any], task: Callback, callbacks: dict[str, Callback], world: World) -> None:
+def restore_hooks(state: dict[str, Any], task: Callback, callbacks: dict[str, Callback], rank: int = 0) -> None:
     """Give the task and the callbacks their saved state.
 
     This comes before preflight, and so before there is a trainer.
     """
     by_rank = state["hooks"]
-    own = by_rank[world.rank] if len(by_rank) == world.size else by_rank[0]
+    own = by_rank[rank % len(by_rank)]  # the run may have had fewer processes
     saved = [(task, own["task"])]
     saved += [(callback, own["callbacks"].get(name)) for name, callback in callbacks.items()]
     for listener, values in saved:

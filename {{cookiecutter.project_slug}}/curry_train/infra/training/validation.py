@@ -100,10 +100,11 @@ class Validator:
         return self.task.totals(output, target).cpu().double()
 
     def _add(self, tally: Tally, batch: Any, scored: dict[str, Any], objects: dict[str, Any]) -> None:
-        for name, mean in scored.items():
+        for name, value in scored.items():
             if name in ("output", "target"):
                 continue
-            weight = self.task.count(batch) if name == "loss" else size(batch) or 1
+            mean, weight = value if isinstance(value, tuple) else (value, self._weight(name, batch))
+            weight = float(weight)
             tally.sums[name] += float(mean) * weight if weight else 0.0  # the mean over no labels is NaN
             tally.weights[name] += weight
         if "output" not in scored:
@@ -116,6 +117,10 @@ class Validator:
             tally.pairs.append(transform(Tensor.cpu, pair))
         for metric in objects.values():
             metric.update(*pair)
+
+    def _weight(self, name: str, batch: Any) -> float:
+        examples = size(batch)
+        return examples if examples and name != "loss" else self.task.count(batch)
 
     def _combine(self, totals: list[Tensor]) -> Tensor:
         if self.example_axis is not None:
