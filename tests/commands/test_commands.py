@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from curry_train import compare
-from curry_train.cli import compose, launch
+from curry_train.cli import compose, launch, to_overrides
 from curry_train.evaluate import evaluate
 from curry_train.infra.findings import Report, error
 from curry_train.infra.run import read_rows
@@ -140,3 +140,8 @@ def test_compare_tells_zeros_from_kaiming(command):
     lines = command(*arguments, main=lambda: launch(compare.compare, "compare")).splitlines()
     assert "never" in lines[1] and "never" not in lines[2]
     assert Path("out/compare.html").read_text().count("<polyline") == 2
+
+
+def test_steps_on_the_command_line_overrule_a_configs_epochs():
+    assert to_overrides(["trainer.max_steps=20"])[-1] == "++trainer.max_epochs=null"
+    assert compose("trainer.max_steps=20", "trainer.max_epochs=3")["trainer"]["max_epochs"] == 3

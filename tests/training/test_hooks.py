@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Toy, assert_resumes_exactly, run, weights
+from helpers import Toy, ToyNet, assert_resumes_exactly, run, weights
 from PIL import Image
 from torch import nn
 
 from curry_train.evaluate import evaluate
 from curry_train.infra.findings import PreflightError
+from curry_train.infra.init import load_weights
 from curry_train.infra.run import read_checkpoint, read_rows
 from curry_train.infra.runs.checkpoints import step_path
 from curry_train.infra.task import Callback, Phase, UserError
@@ -117,6 +118,10 @@ def test_the_average_is_what_validates_and_predicts():
     for name, average in after["average"].items():
         torch.testing.assert_close(average, 0.6 * before["average"][name] + 0.4 * after["model"][name])
     assert restore("whole").model[-1].weight.equal(after["average"]["4.weight"])
+    for source in ("whole", "whole/checkpoints/best.pt"):
+        teacher = ToyNet(norm=True)
+        load_weights(teacher, source)
+        assert teacher[-1].weight.equal(after["average"]["4.weight"])
     assert evaluate("whole") == summary["best"]
     assert run(*every_step, "trainer.ema=null")["best"] != summary["best"]
     torch.testing.assert_close(weights("run"), weights("whole"), rtol=0, atol=0)  # it only watches

@@ -147,8 +147,7 @@ def build(config: Config, world: World, resumed: dict[str, Any] | None = None) -
     if resumed:
         model.load_state_dict(full_weights(resumed, model, averaged=False))
     elif finetuned:
-        weights = full_weights(finetuned, model, averaged=True) if "omitted" in finetuned else finetuned
-        print(f"loaded {len(load_weights(model, weights, config.fresh))} tensors from {config.finetune}")
+        print(f"loaded {len(load_weights(model, finetuned, config.fresh))} tensors from {config.finetune}")
     model.to(world.device)
 
     blueprint = _make_blueprint(config, task, model, splits.train, world)

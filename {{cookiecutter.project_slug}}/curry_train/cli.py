@@ -6,7 +6,7 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ SHOWING_FLAGS = ("-c", "--cfg", "-i", "--info", "-h", "--help", "--hydra-help")
 def compose(*overrides: str) -> dict[str, Any]:
     """The training config with these command-line overrides, for tests and notebooks."""
     with hydra.initialize_config_module(CONFIGS, version_base=HYDRA_VERSION):
-        return _resolved(hydra.compose("train", [to_override(override) for override in overrides]))
+        return _resolved(hydra.compose("train", to_overrides(overrides)))
 
 
 def launch(command: Command, config_name: str) -> None:
@@ -75,7 +75,7 @@ def launch(command: Command, config_name: str) -> None:
         argparse.ArgumentParser._check_help = lambda *_: None  # type: ignore[attr-defined]
     with clean_exit():
         folder = _take_sweep_folder(overrides) if is_sweep and not only_shows else None
-        overrides = [to_override(override, is_sweep) for override in overrides]
+        overrides = to_overrides(overrides, is_sweep)
         if is_sweep and only_shows:  # Hydra refuses to show a sweep, so it is shown the first job
             overrides = [choice for override in overrides for choice in _first_choice(override)]
             flags = [flag for flag in flags if flag not in SWEEP_FLAGS]
@@ -125,8 +125,15 @@ def clean_exit() -> Iterator[None]:
         sys.exit(INTERRUPTED)
 
 
-def to_override(argument: str, is_sweep: bool = False) -> str:
-    """An argument as the user typed it, in Hydra's grammar."""
+def to_overrides(arguments: Sequence[str], is_sweep: bool = False) -> list[str]:
+    """Arguments as the user typed them, in Hydra's grammar."""
+    keys = [argument.partition("=")[0].lstrip("+") for argument in arguments]
+    if "trainer.max_steps" in keys and "trainer.max_epochs" not in keys:
+        arguments = [*arguments, "trainer.max_epochs=null"]  # or a config's epochs would overrule what was just typed
+    return [_to_override(argument, is_sweep) for argument in arguments]
+
+
+def _to_override(argument: str, is_sweep: bool) -> str:
     key, equals, value = argument.partition("=")
     if not equals:
         return argument

@@ -66,6 +66,22 @@ def sparse_matrix_factorization():
     )
 
 
+@healthy
+def mask_that_barely_matters_in_a_batch_of_like_lengths():
+    x = torch.randn(256, 12, 8)
+    mask = torch.ones(256, 12, dtype=torch.bool)
+    mask[::2, -1] = False
+    x[:, -1] = x[:, 0]  # so that the last position never decides the maximum
+    model = Net(
+        lambda m, x, mask: m.head(m.body(x).relu().masked_fill(~mask[..., None], -1e9).amax(1)),
+        body=nn.Linear(8, 48),
+        head=nn.Linear(48, 2),
+    )
+    y = (x[..., 0].amax(1) > 1.6).long()
+    columns = {"x": (x[:192], x[192:]), "mask": (mask[:192], mask[192:]), "y": (y[:192], y[192:])}
+    return from_columns(model, columns, lambda m, b: F.cross_entropy(m(b["x"], b["mask"]), b["y"]))
+
+
 @fault("ignored_input")
 def first_step_read_instead_of_the_last():
     model = Net(lambda m, x: m.head(m.rnn(x)[0][:, 0]), rnn=nn.GRU(8, 48, batch_first=True), head=nn.Linear(48, 10))

@@ -40,7 +40,7 @@ callbacks: {} # by name, each with a _target_ and its options
 
 trainer:
   max_steps: 2000
-  max_epochs: null # if set, it takes the place of max_steps
+  max_epochs: null # if set, it takes the place of max_steps, unless only that is on the command line
   batch_size: 64 # examples in one optimizer step, over all processes and accumulated parts
   accumulate: 1 # split each process's share into this many parts, to save memory
   sampling: shuffled # balanced draws each class equally often; length batches examples of like length
@@ -57,7 +57,7 @@ trainer:
   watch_every: 500 # histograms and layer statistics, to W&B
   checkpoint_every: 500
   keep_checkpoints: 3
-  save_frozen: false # true to keep frozen pretrained weights in checkpoints too, though the model can load them again
+  save_frozen: false # true to keep frozen pretrained weights in checkpoints too
   workers: 0
   device: auto # cuda, mps or cpu
   precision: fp32 # bf16 or fp16

@@ -213,9 +213,10 @@ class Report:
     def _notes(self) -> list[str]:
         """What was measured and read, and what could not be checked."""
         notes = []
-        if self.measurements.get("init_loss"):
-            template = "  initial {name} {measured:.4g}, expected {expected:.4g} ({basis})"
-            notes.append(template.format(**self.measurements["init_loss"]))
+        for phase, measured in self.measurements.get("phases", {"": self.measurements}).items():
+            if measured.get("init_loss"):
+                template = "  {label}initial {name} {measured:.4g}, expected {expected:.4g} ({basis})"
+                notes.append(template.format(label=f"{phase}: " if phase else "", **measured["init_loss"]))
         if self.measurements.get("data"):
             notes.append("  read " + " and ".join(self.measurements["data"]))
         skipped: dict[str, list[str]] = defaultdict(list)

@@ -7,11 +7,11 @@ from torch import nn
 
 from ..core.errors import unknown
 from ..probe import Step
-from .layers import find_layers
+from .layers import KINDS, find_layers
 from .rules import name_matches
 from .runner import Runner
 
-ROLES_AND_KINDS = ("input", "hidden", "head", "dense", "embedding", "positions", "qkv", "recurrent")
+ROLES = ("input", "hidden", "head")
 
 
 def matching_parameters(model: nn.Module, pattern: str, data: Iterable[Any], step: Step) -> set[str]:
@@ -20,7 +20,7 @@ def matching_parameters(model: nn.Module, pattern: str, data: Iterable[Any], ste
     for module in model.modules():
         if any(base.__name__ == pattern for base in type(module).__mro__):
             matched.update(module.parameters())
-    if not matched and pattern in ROLES_AND_KINDS:
+    if not matched and pattern in (*ROLES, *KINDS):
         for layer in find_layers(model, Runner(model, step, data).run()):
             if pattern in (layer.role, layer.kind):
                 matched.update(p for p in (layer.weight, layer.bias) if isinstance(p, nn.Parameter))

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from ..core.errors import UserError, some, unknown
 from ..core.wrappers import unwrap
+from ..runs.base_weights import full_weights
+from ..runs.checkpoints import read_checkpoint
+from ..runs.storable import decode
 from .rules import name_matches
 
 Source = nn.Module | Mapping[str, Any] | str | Path
@@ -26,7 +29,7 @@ def load_weights(model: nn.Module, source: Source, fresh: Iterable[str] = ()) ->
     """
     model = unwrap(model)
     own = model.state_dict()
-    given = _read(source)
+    given = _read(source, model)
     saved_under_ddp = all(name.startswith(DDP_PREFIX) for name in given)
     if saved_under_ddp and not any(name.startswith(DDP_PREFIX) for name in own):
         given = {name.removeprefix(DDP_PREFIX): tensor for name, tensor in given.items()}
@@ -61,7 +64,7 @@ def names_in(fresh: Iterable[str], names: list[str], must_match: bool = True) ->
 def load_shallower(model: nn.Module, source: Source) -> list[str]:
     """Load a shallower model's layers: by name, and those after the new depth by their place from the end."""
     model = unwrap(model)
-    given = _read(source)
+    given = _read(source, model)
     old = _shapes_by_module(given)
     new = _shapes_by_module(model.state_dict())
 
@@ -90,21 +93,27 @@ def load_shallower(model: nn.Module, source: Source) -> list[str]:
     return _load(model, renamed)
 
 
-def _read(source: Source) -> dict[str, Any]:
+def _read_file(path: Path) -> Any:
+    if not path.is_file():
+        raise UserError(f"there is no weights file at {path}")
+    try:
+        return decode(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as failure:  # the unpickler raises many kinds
+        raise UserError(f"{path} is not a file of weights, as torch.save(model.state_dict()) writes") from failure
+
+
+def _read(source: Source, model: nn.Module) -> dict[str, Any]:
     state: Any = source
     if isinstance(source, nn.Module):
         state = unwrap(source).state_dict()
     elif isinstance(source, str | Path):
         path = Path(source).expanduser()
-        if not path.is_file():
-            raise UserError(f"there is no weights file at {source}")
-        try:
-            state = torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as failure:  # the unpickler raises many kinds
-            raise UserError(f"{source} is not a file of weights, as torch.save(model.state_dict()) writes") from failure
+        state = read_checkpoint(path) if path.is_dir() else _read_file(path)
     if not isinstance(state, Mapping) or not state:
         raise UserError("the source of the weights must be a module, a state dict or a file that holds one")
 
+    if "omitted" in state:  # one of our checkpoints: take the weights that it was validated with
+        state = full_weights(dict(state), model, averaged=True)
     for key in CHECKPOINT_KEYS:
         if isinstance(state.get(key), Mapping):
             state = state[key]

@@ -132,11 +132,17 @@ def ignored_inputs(probe: Probe) -> list[IgnoredInput]:
         if late_differs and _has_effect(probe, swap(given, late)):
             continue
         where = f"argument {names[id(given)].strip('[]')} of {base.describe(call.module)}"
-        if not _has_effect(probe, swap(given, neighbours)):
+        if not any(_has_effect(probe, swap(given, other)) for other in (neighbours, *_inverted(given))):
             found.append(IgnoredInput(where, start=0))
         elif late_differs and half > 1 and len(call.inputs) == 1:  # a second input may be a mask or the lengths
             found.append(IgnoredInput(where, start=half))
     return found
+
+
+def _inverted(given: Tensor) -> list[Tensor]:
+    """A mask's opposite. Its neighbour's may differ in too few places to matter, as in a batch of like lengths."""
+    is_mask = bool(((given == 0) | (given == 1)).all())
+    return [(given == 0).to(given.dtype)] if is_mask else []
 
 
 def _has_effect(probe: Probe, change: Change) -> bool:

@@ -33,9 +33,9 @@ def full_weights(state: dict[str, Any], model: nn.Module, averaged: bool) -> dic
         raise UserError(f"the run was trained on other pretrained weights than the model now loads: {some(changed)}")
     weights.update({name: built[name] for name in state["omitted"]})
     if averaged and state["average"]:
-        for name, aliases in _aliases(model).items():
-            if name in state["average"]:
-                weights.update(dict.fromkeys(aliases, state["average"][name]))
+        aliases = _aliases(model)
+        for name, average in state["average"].items():
+            weights.update(dict.fromkeys(aliases.get(name, [name]), average))
     return weights
 
 
