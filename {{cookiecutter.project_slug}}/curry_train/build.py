@@ -99,7 +99,7 @@ class Setup:
         ignore = self.config.preflight.ignore
         names = [ignore] if isinstance(ignore, str) else list(ignore)
         if self.task.facts.get("validation_drifts"):
-            names.append("validation_differs")
+            names += ["validation_differs", "validation_labels"]
         return names
 
     def validator(self) -> Validator:

@@ -40,7 +40,7 @@ class SpecialFacts(TypedDict, total=False):
     """Identifies the data. Resuming and evaluating refuse data that gives another one."""
 
     validation_drifts: bool
-    """The validation data is from a later time on purpose, so preflight does not expect it to look like training's."""
+    """Validation is on a later time or on other groups, so preflight does not expect it to look like training."""
 
 
 @dataclass

@@ -106,7 +106,7 @@ class Table(Task):
         outputs = len(self.facts["target"]["labels"]) if labels.dtype == pl.String else 1
         self.facts["sizes"] = {"inputs": len(rows.feature_names), "outputs": outputs}
         self.facts["fingerprint"] = fingerprint(rows, split, parts)
-        self.facts["validation_drifts"] = split.by == "time"
+        self.facts["validation_drifts"] = split.by != "random"
         if not keeps_old_rows:
             self.facts["split"] = asdict(split)
         return tuple(rows.only(part) for part in parts)
