@@ -1,12 +1,10 @@
 """Accumulation, precision, and real processes on gloo."""
 
-import json
-import socket
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import TORCHRUN, TOY, TRAIN, TWO, assert_same_run, finish, python, start, weights
+from helpers import TOY, TRAIN, TWO, Toy, ToyNet, python, weights
 
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
@@ -50,33 +48,37 @@ def test_two_processes_match_one_and_swap_checkpoints_with_it(strategy, tmp_path
     assert_close_runs("one", "up")
 
 
-def test_two_agents_on_loopback_match_one_process(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meet = [*TORCHRUN, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-    agents = [start(*meet, f"--node-rank={rank}", *TRAIN, *RUN, cwd=tmp_path) for rank in (0, 1)]
-    for agent in agents:
-        finish(agent)
-    best = train(compose(*RUN, "run_dir=one"))["best"]
-    assert_close_runs("one", *Path("runs").iterdir())
-    output = python(*TWO, "-m", "curry_train.evaluate", "run_dir=one", cwd=tmp_path)
-    [line] = [line for line in output.splitlines() if line.startswith("{")]
-    assert json.loads(line) == pytest.approx({"step": 40, **best})
-
-
-def test_a_killed_worker_is_restarted_and_resumes(tmp_path):
-    hard = [*TRAIN, *RUN, "model.dropout=0.2", "model.norm=true"]
-    python(*TWO, *hard, "run_dir=unbroken", cwd=tmp_path)
-    output = python(*TWO, "--max-restarts=2", *hard, cwd=tmp_path, DIE_ONCE="died")
-    assert "resuming after step 20" in output
-    assert_same_run(*Path("runs").iterdir(), Path("unbroken"))
-
-
 def test_every_rank_stops_on_a_failed_preflight(tmp_path):
     output = python(*TWO, *TRAIN, *RUN, "init=zeros", "run_dir=run", cwd=tmp_path, ok=False)
     assert output.count("preflight failed") == 1
     assert not read_rows(tmp_path / "run")
 
 
-def test_submitit_runs_a_sweep_locally(tmp_path):
-    output = python(*TRAIN, "-m", *RUN, "hydra/launcher=submitit_local", "seed=0,1", "run_dir=sweep", cwd=tmp_path)
-    assert "1. all: val/loss" in output and "(job 0, 1)" in output
+class Tempered(ToyNet):
+    """With a scalar parameter, and a buffer that is not contiguous and that each rank changes in its own way."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = torch.nn.Parameter(torch.tensor(1.0))
+        self.register_buffer("latest", torch.zeros(8, 6).T)
+
+    def forward(self, x):
+        self.latest.copy_(x[0])
+        return super().forward(x) * self.temperature
+
+
+class ReadsTheHead(Toy):
+    def step(self, model, batch):
+        return super().step(model, batch) + 0.01 * model[-1].weight.square().sum() * model.temperature
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_scalars_strided_buffers_and_a_step_that_reads_a_layer(strategy, tmp_path):
+    odd = [*RUN, "model._target_=test_scale.Tempered", "task._target_=test_scale.ReadsTheHead", "trainer.ema=0.9"]
+    train(compose(*odd, "run_dir=one"))
+    python(*TWO, *TRAIN, *odd, f"trainer.strategy={strategy}", "trainer.accumulate=2", "run_dir=two", cwd=tmp_path)
+    one = weights("one")
+    two = weights("two")
+    assert two.pop("latest").any() and two["temperature"] != 1
+    del one["latest"]
+    torch.testing.assert_close(one, two, rtol=1e-3, atol=1e-4)

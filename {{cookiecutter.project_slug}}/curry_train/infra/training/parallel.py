@@ -5,8 +5,8 @@ attributes and methods it may use, and may call it any number of times in a step
 """
 
 from collections import Counter
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class Parallel:
         if world.size > 1:  # only rank 0 has initialized its weights
             model.load_state_dict(world.from_main(model.state_dict))
         self.caller = Caller(torch.compile(model) if settings.compile else model)
+        self.scalars = [parameter for parameter in model.parameters() if parameter.ndim == 0]
         if self.sharded:
             self._shard()
         self._replicas: dict[str, nn.parallel.DistributedDataParallel] = {}
@@ -51,6 +52,17 @@ class Parallel:
     def unsynced(self, phase: str) -> AbstractContextManager[Any]:
         """Around every accumulated part but the last."""
         return self._replica(phase).no_sync() if self.replicated else nullcontext()
+
+    def finish_backward(self) -> None:
+        """After the last part. FSDP does not know the scalar parameters, so their gradients are averaged here."""
+        if not self.sharded:
+            return
+        for scalar in self.scalars:
+            if not scalar.requires_grad or not self.world.any(scalar.grad is not None):
+                continue
+            gradient = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
+            torch.distributed.all_reduce(gradient)
+            scalar.grad = gradient / self.world.size
 
     def trainable_changed(self) -> None:
         self._replicas.clear()
@@ -80,9 +92,26 @@ class Parallel:
         from torch.distributed.fsdp import fully_shard
 
         mesh = init_device_mesh(self.world.device.type, (self.world.size,))
-        for block in reversed(_blocks(self.model)):  # inner ones first
-            fully_shard(block, mesh=mesh)
-        fully_shard(self.caller, mesh=mesh)
+        with _scalars_hidden(self.model):
+            for block in reversed(_blocks(self.model)):  # inner ones first
+                fully_shard(block, mesh=mesh)
+            fully_shard(self.caller, mesh=mesh)
+
+
+@contextmanager
+def _scalars_hidden(model: nn.Module) -> Iterator[None]:
+    """FSDP refuses a parameter with no axis to split, such as a learned temperature. Every rank keeps those whole."""
+    hidden = []
+    for module in model.modules():
+        for key, parameter in list(module._parameters.items()):
+            if parameter is not None and parameter.ndim == 0:
+                hidden.append((module, key, parameter))
+                module._parameters[key] = None
+    try:
+        yield
+    finally:
+        for module, key, parameter in hidden:
+            module._parameters[key] = parameter
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

@@ -101,6 +101,7 @@ class Step:
                 self.scaler.scale(losses["loss"]).backward()
             for name, loss in losses.items():
                 totals[name] = totals[name] + loss.detach() if name in totals else loss.detach()
+        self.parallel.finish_backward()
         return totals
 
     def shares(self, batches: list[Any]) -> list[float]:
