@@ -9,6 +9,7 @@ import torch
 from helpers import PROJECT, TRAIN, ToyNet, commit, python, run
 
 from curry_train import cli
+from curry_train.cli import compose
 from curry_train.evaluate import evaluate
 from curry_train.infra.run import read_rows
 from curry_train.infra.task import UserError
@@ -95,3 +96,13 @@ def test_the_commit_and_the_diff_of_tracked_code_stay_in_the_run_folder():
     assert "an_uncommitted_idea" in diff and "not_code" not in diff and "not_tracked" not in diff
     sent = b"".join(path.read_bytes() for path in Path("run/wandb").rglob("*") if path.is_file())
     assert sent and head.encode() not in sent and b"an_uncommitted_idea" not in sent
+
+
+def test_wandb_takes_its_project_and_entity_from_the_environment_and_they_are_no_secrets(monkeypatch):
+    assert compose()["wandb"] == {"mode": "offline", "project": "curry_train", "entity": None}
+    monkeypatch.setenv("WANDB_PROJECT", "2027")
+    monkeypatch.setenv("WANDB_ENTITY", "lab")
+    config = compose()
+    assert config["wandb"] == {"mode": "offline", "project": "2027", "entity": "lab"}
+    assert not config["environment"]
+    assert compose("wandb.project=typed")["wandb"]["project"] == "typed"

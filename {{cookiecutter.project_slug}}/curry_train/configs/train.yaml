@@ -67,8 +67,8 @@ trainer:
 
 wandb:
   mode: ${oc.env:WANDB_MODE,offline} # online or disabled
-  project: curry_train
-  entity: null
+  project: ${oc.env:WANDB_PROJECT,'curry_train'}
+  entity: ${oc.env:WANDB_ENTITY,null}
 
 hydra:
   help: { header: "Initialize, check, then train. Arguments are key=value; configs/train.yaml explains each key." }

@@ -12,12 +12,13 @@ from ..core.errors import UserError
 
 MENTION = re.compile(r"oc\.env:[\s'\"\\]*(\w+)")  # in a config as it was written, perhaps with a default
 VARIABLE = re.compile(r"\$\{oc\.env:([^}]+)\}")
+NOT_SECRET = ("WANDB_MODE", "WANDB_PROJECT", "WANDB_ENTITY")
 
 
 def stand_ins(unresolved: Any, resolved: dict[str, Any]) -> dict[str, str]:
     """The text to store for each value that holds an environment variable's, directly or through another key."""
     variables = [name for name in MENTION.findall(repr(unresolved)) if os.environ.get(name)]
-    by_value = {os.environ[name]: name for name in variables if name != "WANDB_MODE"}
+    by_value = {os.environ[name]: name for name in variables if name not in NOT_SECRET}
     if not by_value:
         return {}
     any_value = re.compile("|".join(map(re.escape, sorted(by_value, key=len, reverse=True))))

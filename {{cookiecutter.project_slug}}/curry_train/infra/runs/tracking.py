@@ -39,8 +39,8 @@ class Tracker:
             )
             self.run = wandb.init(
                 mode=options["mode"],
-                project=NOT_IN_A_PROJECT_NAME.sub("-", options["project"]),
-                entity=options["entity"],
+                project=NOT_IN_A_PROJECT_NAME.sub("-", options["project"]) or None,
+                entity=options["entity"] or None,  # a variable may be set, and empty
                 name=folder.name,
                 id=run_id,
                 resume="allow" if online else None,
