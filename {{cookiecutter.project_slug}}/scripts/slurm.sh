@@ -9,7 +9,12 @@
 #SBATCH --signal=B:USR1@120
 #SBATCH --open-mode=append
 
-srun torchrun --nnodes="$SLURM_NNODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" --max-restarts=3 \
+# The seconds that torchrun lets its workers save for. Keep it a little under the signal's, above.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110
+
+# Some versions of srun do not inherit --cpus-per-task.
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    torchrun --nnodes="$SLURM_NNODES" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" --max-restarts=3 \
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" \
     --rdzv-endpoint="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1):$((20000 + SLURM_JOB_ID % 10000))" \
     -m curry_train.train "run_dir=runs/job-$SLURM_JOB_ID" resume=latest "$@" &

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from .interrupts import REQUEUE_SIGNALS, STOP_SIGNALS
+
 
 def loader_options(workers: int, device: torch.device) -> dict[str, Any]:
     """For a DataLoader whose data set gives whole batches."""
@@ -27,8 +29,8 @@ def as_is(batch: Any) -> Any:
 
 
 def _leave_signals_to_the_parent(_: int) -> None:
-    """Ctrl-C and a cluster's SIGTERM reach every process, and the parent needs its workers to finish the step."""
-    for number in (signal.SIGINT, signal.SIGTERM):
+    """Ctrl-C and a cluster's signals reach every process, and the parent needs its workers to finish the step."""
+    for number in STOP_SIGNALS + REQUEUE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
