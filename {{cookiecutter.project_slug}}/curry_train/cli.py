@@ -18,6 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from curry_train.infra.core.console import escape_unprintable
 from curry_train.infra.findings import PreflightError
 from curry_train.infra.runs.environment import stand_ins
 from curry_train.infra.runs.locating import latest_sweep, new_folder
@@ -116,6 +117,7 @@ def call(command: Callable[..., Any]) -> None:
 
 @contextmanager
 def clean_exit() -> Iterator[None]:
+    escape_unprintable()
     try:
         yield
     except EXPLAINED_FAILURES as failure:

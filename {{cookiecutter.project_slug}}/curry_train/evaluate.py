@@ -2,10 +2,12 @@
 
 input=FILE         another labelled file or folder; by default, the run's own validation split
 checkpoint=latest  by default, the best
+device=cpu         or cuda or mps; by default, the fastest here
 path=FILE          where the run's own data is now, if it has moved
 """
 
 import json
+import sys
 from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
@@ -34,9 +36,12 @@ def evaluate(
     path: str | None = None,
     input: str | None = None,
     trusted: Collection[str] = (),
+    device: str = "auto",
 ) -> dict[str, float]:
     """The metrics are named val/..., or test/... for another file."""
-    with join("auto") as world:
+    with join(device) as world:
+        if world.is_main:
+            print(f"device: {world}", file=sys.stderr)  # stdout is for the JSON alone
         run = restore(run_dir, checkpoint, world.device, trusted, Path(path).expanduser() if path else None)
         task = run.task
         config = revealed(run.state["config"], "trainer")

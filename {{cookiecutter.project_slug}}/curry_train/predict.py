@@ -1,6 +1,7 @@
 """Predict with a trained run: python -m curry_train.predict run_dir=DIR input=FILE output=FILE [key=value ...]
 
 checkpoint=latest  by default, the best
+device=cpu         or cuda or mps; by default, the fastest here
 overwrite=true     replace the output even if it holds something other than earlier predictions
 """
 
@@ -23,14 +24,16 @@ def predict(
     checkpoint: str = "best",
     overwrite: bool = False,
     trusted: Collection[str] = (),
+    device: str = "auto",
 ) -> None:
     source = Path(input).expanduser()
     destination = Path(output).expanduser()
     if not source.exists():
         raise UserError(f"there is no input at {source}")
-    with join("auto") as world, torch.no_grad():
+    with join(device) as world, torch.no_grad():
         if not world.is_main:
             return
+        print(f"device: {world}")
         run = restore(run_dir, checkpoint, world.device, trusted)
         for data in (source, Path(run.task_options.get("path") or source)):
             if destination.resolve() == data.resolve():

@@ -24,6 +24,7 @@ def train(raw: dict[str, Any]) -> dict[str, Any]:
     """Returns the run's `folder` and, if it trained, its `best` validation metrics and their `score`, for a sweep."""
     config = parse(raw)
     with join(config.trainer.device) as world, open_run(raw, world) as run:
+        print(f"device: {world}")
         if run.resumed and config.trainer.clip == "auto":  # a run keeps the limit that it began with
             config.trainer.clip = run.resumed["config"]["trainer"]["clip"]
             run.config["trainer"]["clip"] = config.trainer.clip

@@ -1,6 +1,7 @@
 """The processes of one run. With a single process, every method is a plain pass-through."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
@@ -10,22 +11,55 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .attempts import own_store
 from .batches import transform
-from .errors import UserError
+from .console import escape_unprintable
+from .errors import UserError, unknown
+from .hardware import device_label, failure_to_compute, unseen_gpu
 
 T = TypeVar("T")
+DEVICES = ("auto", "cuda", "mps", "cpu")
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    """The named device or, for "auto", the fastest one that this machine has."""
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if name == "auto":
-        name = next(kind for kind in available if available[kind])
-    if not available[name]:
-        raise UserError(f"trainer.device is {name}, which this machine does not have")
-    if name == "cuda":
-        return torch.device(name, int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device(name)
+    """The named device or, for "auto", the fastest one that works. It warns of a GPU that it has to pass over."""
+    if name not in DEVICES:
+        raise unknown("device", name, DEVICES)
+    if name == "cpu":
+        return torch.device("cpu")
+    gpu = _gpu(name)
+    if gpu is None:
+        problem = unseen_gpu()
+    elif gpu.type == "mps" and _process_count() > 1:
+        problem = "several processes cannot exchange tensors on mps; start one, without torchrun, to use the GPU"
+    else:
+        problem = failure_to_compute(gpu)
+        if problem is None:
+            return gpu
+        if _process_count() > 1:  # the other ranks' GPUs may work, and they would wait for this one
+            raise UserError(problem)
+    if name != "auto":
+        raise UserError(f"the device is {name}, but {problem or 'this machine does not have one'}")
+    if problem and os.environ.get("LOCAL_RANK", "0") == "0":
+        print(f"warning: using the CPU, as {problem}", file=sys.stderr)
+    return torch.device("cpu")
+
+
+def _gpu(name: str) -> torch.device | None:
+    """This process's, if torch sees one of that kind."""
+    if name != "mps" and torch.cuda.is_available():
+        index = int(os.environ.get("LOCAL_RANK", 0))
+        count = torch.cuda.device_count()
+        if index >= count:
+            raise UserError(f"LOCAL_RANK is {index}, and the GPUs here number {count}; pass --nproc-per-node={count}")
+        return torch.device("cuda", index)
+    if name != "cuda" and torch.backends.mps.is_available():
+        return torch.device("mps")
+    return None
+
+
+def _process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 @dataclass
@@ -36,6 +70,10 @@ class World:
     rank: int = 0
     size: int = 1
     cpu_group: Any = None  # so that agreeing on a number never waits for an accelerator
+
+    def __str__(self) -> str:
+        label = device_label(self.device)
+        return label if self.size == 1 else f"{label}, as the first of {self.size} processes"
 
     @property
     def is_main(self) -> bool:
@@ -90,18 +128,17 @@ def whole(tensor: Tensor) -> Tensor:
 @contextmanager
 def join(device_name: str) -> Iterator[World]:
     """Join the processes that torchrun started, if any. Only rank 0 prints."""
+    escape_unprintable()
     device = pick_device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if _process_count() == 1:
         yield World(device)
         return
 
     store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun keeps its store over a restart, and the old addresses in it would hang the new processes.
-    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    dist.init_process_group(backend, store=own_store(store, rank, size), rank=rank, world_size=size)
     world = World(device, rank, size, dist.new_group(backend="gloo"))
     with nullcontext() if world.is_main else redirect_stdout(None):
         yield world

@@ -19,7 +19,7 @@ from ..findings import Report
 from . import checkpoints, media
 from .base_weights import without_base
 from .environment import concealed
-from .locating import Location, locate_run, stored_config
+from .locating import Location, locate_run, stored_config, was_restarted
 from .metrics import METRICS, append_row, copy_rows, read_rows, strict
 from .page import sample_inputs, write_report
 from .provenance import record_code
@@ -64,9 +64,9 @@ class Run:
 
     # Before training
 
-    def claim(self) -> tuple[Location, dict[str, Any] | None]:
+    def claim(self, restarted: bool) -> tuple[Location, dict[str, Any] | None]:
         """Find and lock the folder, and read the checkpoint to continue from. This changes nothing in it."""
-        location = locate_run(self.real_config)
+        location = locate_run(self.real_config, restarted)
         folder = location.folder
         is_ours = (folder / RUN_ID).exists() or any(folder.glob("checkpoints/*.pt"))
         if (folder / "config.yaml").exists() and not is_ours:
@@ -185,7 +185,7 @@ class Run:
         self.tracker.finish(failed)
         if self._inputs is not None:
             write_report(self.folder, self._inputs)
-        self.lock.close()
+        self.lock.close()  # first, since Windows cannot delete an open file
         is_empty = all(path.name == LOCK for path in self.folder.iterdir())
         if is_empty and not self.config["run_dir"]:  # bad input stopped it before anything was written
             shutil.rmtree(self.folder)
@@ -202,8 +202,9 @@ def _best_in(folder: Path) -> Best | None:
 @contextmanager
 def open_run(config: dict[str, Any], world: World) -> Iterator[Run]:
     run = Run(config, world)
+    restarted = world.any(was_restarted())
     with run.lock:
-        run.location, run.resumed = world.from_main(run.claim)
+        run.location, run.resumed = world.from_main(lambda: run.claim(restarted))
         failed = True
         try:
             yield run

@@ -56,7 +56,7 @@ def latest_sweep() -> Path:
     return max(sweeps)  # their names start with the time
 
 
-def locate_run(config: dict[str, Any]) -> Location:
+def locate_run(config: dict[str, Any], restarted: bool) -> Location:
     """`config` holds the real values, with no stand-ins for those from the environment."""
     label = config["task"]["_target_"].rpartition(".")[2].lower()
     stored = concealed(config)
@@ -64,7 +64,7 @@ def locate_run(config: dict[str, Any]) -> Location:
     resume = config["resume"]
     folder = Path(config["run_dir"]).expanduser() if config["run_dir"] else None
 
-    if _restarted():
+    if restarted:
         earlier = folder or max(RUNS.glob(f"*-{tag}"), default=None)
         if earlier and ((earlier / "config.yaml").exists() or resume in (None, "latest")):
             return Location(earlier, earlier)
@@ -98,7 +98,8 @@ def _latest_run(label: str, config: dict[str, Any]) -> Path:
     return newest_first[0]
 
 
-def _restarted() -> bool:
+def was_restarted() -> bool:
+    """As far as this process knows. torchrun counts a restart only on the machine whose worker failed."""
     return any(os.environ.get(name, "0") != "0" for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
 
 
