@@ -1,6 +1,8 @@
 """What the model's output depends on, measured by changing its inputs and running it again."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,6 +23,7 @@ NOISE = ("randn", "normal", "randint")  # draws that a model makes on purpose, s
 NONLINEAR = RECURRENT | {"relu", "gelu", "silu", "tanh", "softmax"}  # whatever their arguments: no need to measure
 FAR_OUT = 3  # standard deviations: inputs this large leave the straight part of any activation
 STRAIGHT = 1e-4  # a bend below this share of the output's change is rounding
+NUDGE = 0.1  # of each weight: enough to undo a symmetry, by far more than rounding
 
 
 @measurement
@@ -177,12 +180,32 @@ def linear_stack(probe: Probe) -> list[Op]:
     def output_at(point: Tensor) -> Tensor:
         return call.run(swap(given, point)).heads[0].out.float()
 
-    one_end = FAR_OUT * torch.randn_like(given)
-    other_end = FAR_OUT * torch.randn_like(given)
-    with probe.inference():
+    def is_straight() -> bool:
         at_one_end = output_at(one_end)
         at_other_end = output_at(other_end)
         halfway = output_at((one_end + other_end) / 2)
-    bend = (at_one_end + at_other_end - 2 * halfway).norm()
-    change = (at_one_end - at_other_end).norm()
-    return [*reversed(hidden), head] if bend < STRAIGHT * change else []
+        bend = (at_one_end + at_other_end - 2 * halfway).norm()
+        return bool(bend < STRAIGHT * (at_one_end - at_other_end).norm())
+
+    one_end = FAR_OUT * torch.randn_like(given)
+    other_end = FAR_OUT * torch.randn_like(given)
+    with probe.inference():
+        if not is_straight():
+            return []
+        # Some starts, such as units in ± pairs, make a sound network linear until its first step.
+        with _nudged([weight for op in [*hidden, head] for weight in op.weights if weight.requires_grad]):
+            return [*reversed(hidden), head] if is_straight() else []
+
+
+@contextmanager
+def _nudged(weights: list[Tensor]) -> Iterator[None]:
+    """Inside, each value of these weights is a little larger or smaller."""
+    originals = {weight: weight.detach().clone() for weight in weights}
+    try:
+        for weight in originals:
+            weight.data.mul_(1 + NUDGE * torch.randn_like(weight))
+        torch.clear_autocast_cache()
+        yield
+    finally:
+        for weight, original in originals.items():
+            weight.data.copy_(original)
