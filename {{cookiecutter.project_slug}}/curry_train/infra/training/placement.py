@@ -1,6 +1,7 @@
 """The one way into a task's code. Training, validation, init and preflight all pass through it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -25,5 +26,16 @@ class Placement:
             batch = transform(lambda tensor: tensor.to(self.device, non_blocking=True), batch)
         if self.precision not in HALF_PRECISIONS:
             return function(model, batch)
-        with torch.autocast(self.device.type, HALF_PRECISIONS[self.precision]):
+        with torch.autocast(self.device.type, HALF_PRECISIONS[self.precision]), _plain_attention():
             return function(model, batch)
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """In eval mode nn.Transformer takes a fast path that fails under autocast, and torch avoids it only on CUDA."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
