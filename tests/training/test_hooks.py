@@ -55,6 +55,7 @@ def test_images_texts_and_tables_reach_the_report_and_wandb():
     entries = {entry["name"]: entry for entry in read_rows("run", "media.jsonl")}
     assert Image.open(Path("run", entries["samples/grid"]["image"])).size == (8 * 7, 2 * 7)
     assert Image.open(Path("run", entries["../photo"]["image"])).size == (6, 4)
+    assert entries["../photo"]["image"].startswith("media/step-000000040-")  # so that a folder of samples is in order
     assert entries["answers"]["table"] == [["asked", "score"], ["=1+1", 0.5], ["b", None]]
     page = Path("run/report.html").read_text()
     assert "&lt;b&gt;step 40&lt;/b&gt;" in page and "<td>=1+1" in page and page.count('class="logged"') == 2

@@ -28,7 +28,8 @@ def store(folder: Path, step: int, name: str, value: Any) -> dict[str, Any]:
         value = torch.from_numpy(value.copy())
     png = _as_png(value)
     if png is not None:
-        entry["image"] = f"media/{hashlib.sha256(png).hexdigest()[:16]}.png"  # a logged name may be no file name
+        content = hashlib.sha256(png).hexdigest()[:16]  # a logged name may be no file name
+        entry["image"] = f"media/step-{step:09d}-{content}.png"
         (folder / "media").mkdir(exist_ok=True)
         (folder / entry["image"]).write_bytes(png)
     elif isinstance(value, list) and value and all(isinstance(row, Mapping) for row in value):
