@@ -99,6 +99,15 @@ def test_a_metric_with_the_model_and_batch_in_hand_is_a_mean_over_examples(monke
     assert best["val/exact_match"] == pytest.approx(float((Noisy(37, 1, 0.0).y[:, 0] == 1).float().mean()))
 
 
+@pytest.mark.parametrize("task", [Gathered, WithTorchmetrics])
+def test_an_output_that_meets_no_loss_is_not_taken_for_class_scores(task, monkeypatch):
+    monkeypatch.setattr(
+        task, "validation_step", lambda _, model, batch: {"output": model(batch[0]), "target": batch[1]}
+    )
+    summary = run("trainer.monitor=val/auroc", task=f"test_metrics.{task.__name__}", model="test_metrics.classifier")
+    assert list(summary["best"]) == ["val/auroc"]
+
+
 def test_the_test_split_is_scored_once_with_the_best_weights(monkeypatch):
     sizes = []
 

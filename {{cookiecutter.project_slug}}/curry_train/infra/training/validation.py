@@ -110,9 +110,10 @@ class Validator:
         if "output" not in scored:
             return
         pair = (scored["output"], scored["target"])
-        tally.totals.append(self._totals(*pair))
-        if self.example_axis is None:
-            tally.totals = [self._combine(tally.totals)]
+        if self._wants_totals(scored):
+            tally.totals.append(self._totals(*pair))
+            if self.example_axis is None:
+                tally.totals = [self._combine(tally.totals)]
         if overrides(self.task, "gathered_metrics"):
             tally.pairs.append(transform(Tensor.cpu, pair))
         for metric in objects.values():
@@ -121,6 +122,12 @@ class Validator:
     def _weight(self, name: str, batch: Any) -> float:
         examples = size(batch)
         return examples if examples and name != "loss" else self.task.count(batch)
+
+    def _wants_totals(self, scored: dict[str, Any]) -> bool:
+        """The default ones count classes. An output that meets no loss and has metrics of its own may be features."""
+        if "loss" in scored or overrides(self.task, "totals"):
+            return True
+        return not (overrides(self.task, "gathered_metrics") or overrides(self.task, "metric_objects"))
 
     def _combine(self, totals: list[Tensor]) -> Tensor:
         if self.example_axis is not None:
