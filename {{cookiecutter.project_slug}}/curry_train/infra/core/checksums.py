@@ -15,7 +15,9 @@ def checksum(value: Any) -> int:
     total = 0
     for tensor in fields(value).values():
         if tensor.layout == torch.strided and not tensor.is_nested and tensor.numel():
-            content = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+            content = tensor.detach().cpu().flatten()
+            if content.stride() != (1,):
+                content = content.clone(memory_format=torch.contiguous_format)
             total = zlib.crc32(content.view(torch.uint8).numpy().data, total)
     return total
 

@@ -35,60 +35,62 @@ class Share(IterableDataset[Any]):
     workers_take_turns: bool
     epoch: int
     whole_batches: bool
-    resumed_at: int = 0
-    examples_read: int = 0
+    batches_read: int = 0
     has_ended: bool = False  # by then, a stream's own state may be that of its next epoch
+    resumes: bool = False
 
     def __iter__(self) -> Iterator[Any]:
-        if self.has_ended and self.resumed_at:
-            return
-        examples = self._own_examples()
+        if not self.resumes:
+            self.batches_read = 0
+            self.has_ended = False
+        own_turn, turns, seed = self._turns_and_seed()
+        if hasattr(self.stream, "set_epoch"):
+            self.stream.set_epoch(self.epoch)
+        examples = self._examples()
         previous: list[Any] = []
-        while batch := list(itertools.islice(examples, self.batch_size)):
+        while not self.has_ended:
+            # Each round holds one batch for everyone who takes turns, so all of them seed at the same places.
+            seed_all(mix(seed, self.batches_read))
+            batch = list(itertools.islice(examples, own_turn, turns * self.batch_size, turns))
+            if not batch:
+                return
             if self.whole_batches:  # BatchNorm cannot train on a last batch of one
                 batch = (previous + batch)[-self.batch_size :]
             previous = batch
+            self.batches_read += 1
             yield self.collate(batch)
 
-    def _seats(self) -> list[Seat]:
-        worker = get_worker_info()
-        if worker is None:
-            return [self.rank]
-        return [self.rank, Seat(worker.id, worker.num_workers, self.workers_take_turns)]
+    def _examples(self) -> Iterator[Any]:
+        yield from self.stream
+        self.has_ended = True
 
-    def _own_examples(self) -> Iterator[Any]:
+    def _turns_and_seed(self) -> tuple[int, int, int]:
+        """This share's turn, how many take turns, and its seed."""
+        seats = [self.rank]
+        worker = get_worker_info()
+        if worker is not None:
+            seats.append(Seat(worker.id, worker.num_workers, self.workers_take_turns))
         own_turn = 0
         turns = 1
         seed = mix(self.seed, self.epoch)
-        for seat in self._seats():
+        for seat in seats:
             if seat.takes_turns:  # they must all see one sequence, so they keep one seed
                 own_turn = own_turn * seat.count + seat.number
                 turns *= seat.count
             elif seat.count > 1:
                 seed = mix(seed, seat.number)
-
-        if hasattr(self.stream, "set_epoch"):
-            self.stream.set_epoch(self.epoch)
-        self.examples_read = self.resumed_at
-        seed_all(mix(seed, self.examples_read))
-        for example in self.stream:
-            turn = self.examples_read % turns
-            self.examples_read += 1
-            if turn == own_turn:
-                yield example
-            seed_all(mix(seed, self.examples_read))  # a step may have run since the last example
-        self.has_ended = True
+        return own_turn, turns, seed
 
 
 class StatefulShare(Share):
     """For a stream that can say where it is. torchdata carries that to and from the workers."""
 
     def state_dict(self) -> dict[str, Any]:
-        return {"examples_read": self.examples_read, "has_ended": self.has_ended, "stream": self.stream.state_dict()}
+        return {"batches_read": self.batches_read, "has_ended": self.has_ended, "stream": self.stream.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.resumed_at = state["examples_read"]
-        self.examples_read = state["examples_read"]
+        self.resumes = True
+        self.batches_read = state["batches_read"]
         self.has_ended = state["has_ended"]
         self.stream.load_state_dict(state["stream"])
 
