@@ -165,7 +165,7 @@ def pad_id_is_one_but_the_loss_ignores_zero():
 @healthy
 def packed_sequences():
     def run(m, x):
-        packed = pack_padded_sequence(m.tokens(x), (x != 0).sum(1), batch_first=True, enforce_sorted=False)
+        packed = pack_padded_sequence(m.tokens(x), (x != 0).sum(1).cpu(), batch_first=True, enforce_sorted=False)
         return m.head(pad_packed_sequence(m.rnn(packed)[0], batch_first=True, total_length=x.shape[1])[0])
 
     x, y, vx, vy = padded_text()
@@ -233,7 +233,7 @@ def padded_rows_are_masked_out_of_the_pool():
 @healthy
 def packed_sequences_with_both_final_states_joined():
     def run(m, x):
-        packed = nn.utils.rnn.pack_padded_sequence(m.embed(x), (x != 0).sum(1), True, enforce_sorted=False)
+        packed = nn.utils.rnn.pack_padded_sequence(m.embed(x), (x != 0).sum(1).cpu(), True, enforce_sorted=False)
         return m.fc(m.rnn(packed)[1].transpose(0, 1).flatten(1))
 
     x, _, vx, _ = padded_text()

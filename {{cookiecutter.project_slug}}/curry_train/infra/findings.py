@@ -219,6 +219,8 @@ class Report:
                 notes.append(template.format(label=f"{phase}: " if phase else "", **measured["init_loss"]))
         if self.measurements.get("data"):
             notes.append("  read " + " and ".join(self.measurements["data"]))
+        if self.measurements.get("most_examples"):
+            notes.append(f"  ran {self.measurements['most_examples']} examples at a time, to fit the device's memory")
         skipped: dict[str, list[str]] = defaultdict(list)
         for result in self.results:
             if result.status == "skipped":

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from .findings import Findings, PreflightError, Report, Skip, check, error, warn
 from .probe import Probe, Step, make_step
 from .probe.optimizer_copies import parameters_of
 from .probe.sandbox import sandbox
+from .probe.shrinking import leave_room, within_memory
 from .probe.summary import describe
 from .probe.user_step import phase_parameters
 
@@ -81,6 +82,9 @@ def preflight(
             model, train_data, step, rewind, optimizer, scheduler, val_data, pretrained, resumed, num_classes, trains
         )
         with closing(probe):
+            with suppress(Skip):  # each check says so if the step does not fit in memory
+                within_memory(probe, probe.require_something_to_train)
+                within_memory(probe, lambda: leave_room(probe))
             report = CheckRun(checks, probe, ignored, thresholds, PAGES).report()
             report.measurements = probe.measurements | describe(probe)
     report.seconds = time.perf_counter() - start

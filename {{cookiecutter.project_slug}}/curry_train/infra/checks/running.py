@@ -3,11 +3,13 @@
 import traceback
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..core.errors import UserError, unknown
 from ..findings import Check, Finding, Report, Result, Skip, Status, error, errors_first, has_error, warning
 from ..probe import Probe
+from ..probe.shrinking import within_memory
 
 Thresholds = Mapping[str, Mapping[str, Any]]  # by check, then by argument
 
@@ -98,10 +100,14 @@ class CheckRun:
     def _record(self, check: Check, status: Status, reason: str = "") -> None:
         self.results[check.name] = Result(check.name, check.stage, status, reason)
 
+    def _run(self, check: Check) -> list[Finding]:
+        self.probe.free_activations()
+        found = check.function(self.probe, **self.thresholds.get(check.name, {}))
+        return [replace(finding, check=check.name) for finding in found or ()]
+
     def _call(self, check: Check) -> list[Finding]:
         try:
-            found = check.function(self.probe, **self.thresholds.get(check.name, {}))
-            findings = [replace(finding, check=check.name) for finding in found or ()]
+            findings = within_memory(self.probe, partial(self._run, check))
         except Skip as reason:
             self._record(check, "skipped", str(reason))
             return []

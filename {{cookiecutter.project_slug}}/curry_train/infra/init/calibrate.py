@@ -158,7 +158,8 @@ def _turn(head: Layer, features: Tensor, whitened: bool) -> None:
             weight.copy_(torch.einsum("oi...,ij->oj...", weight, whitening))
         if width >= NARROWEST_TO_TURN:
             direction = F.normalize(features.mean(0), dim=0).to(weight)
-            weight.sub_(torch.einsum("oi...,i,j->oj...", weight, direction, direction))
+            along = torch.einsum("oi...,i->o...", weight, direction)  # apart, or einsum may build [width, width]
+            weight.sub_(torch.einsum("o...,j->oj...", along, direction))
 
 
 def _whitening(features: Tensor) -> Tensor:

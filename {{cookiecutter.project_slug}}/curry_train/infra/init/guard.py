@@ -2,6 +2,7 @@
 
 import math
 
+from ..probe.memory import is_out_of_memory
 from ..probe.ops import NORMS, Op
 from ..probe.trace import Trace
 from .auto import Auto
@@ -57,6 +58,8 @@ class GuardedAuto:
             self._write(layers, norms)
             trouble = self._trouble()
         except Exception as failure:  # the model can still train from the start that it has
+            if is_out_of_memory(failure):
+                raise
             first_line, _, _ = str(failure).strip().partition("\n")
             trouble = f"auto failed with {type(failure).__name__}: {first_line}"
         if trouble is None:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ..core.errors import UserError, some
+from ..probe.memory import is_out_of_memory
 from ..probe.trace import Trace
 from .calibrate import Goal, calibrate
 from .copies import find_copies
@@ -29,6 +30,18 @@ class StepFails(Exception):
 
 @torch.no_grad()
 def carry_out(request: Request, model: nn.Module, runner: Runner | None) -> Plan:
+    """If the device runs out of memory, start again on fewer examples."""
+    while True:
+        try:
+            return _carry_out(request, model, runner)
+        except RuntimeError as failure:
+            if runner is None or not is_out_of_memory(failure):
+                raise
+        if not runner.shrink():  # out here, since the exception holds the failed run's tensors
+            return Plan([("model", KEPT, "there is not enough device memory to start it")])
+
+
+def _carry_out(request: Request, model: nn.Module, runner: Runner | None) -> Plan:
     ledger = Ledger(model, request)
     singles_out = ledger.fresh or request.rules or request.residual
     has_free_matrix = any(parameter.ndim > 1 and parameter not in ledger.kept for parameter in ledger.origins)

@@ -6,6 +6,7 @@ All of it comes from torch's own layer types and from the trace. The model's nam
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from ..probe.ops import LOOKUPS, NORMS, PRODUCTS, Op
@@ -70,7 +71,9 @@ class Layer:
 
 def rms(values: Tensor) -> float:
     """The root of the mean square: the size of a weight or of an output."""
-    return float(values.detach().float().square().mean().sqrt())
+    values = torch.atleast_2d(values.detach().float())
+    lengths = torch.linalg.vector_norm(values, dim=tuple(range(1, values.ndim)))  # squaring would copy all of it
+    return float((lengths.square().sum() / values.numel()).sqrt())
 
 
 def find_layers(model: nn.Module, trace: Trace | None) -> list[Layer]:

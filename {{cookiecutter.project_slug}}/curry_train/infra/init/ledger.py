@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from ..probe import declared
+from ..probe.failures import is_finite
 from .construction import record_start
 from .copies import update_copies
 from .fresh import find_fresh, reset
@@ -119,7 +120,7 @@ class Ledger:
 
     def not_finite(self) -> list[str]:
         written = [(name, p) for name, p in self.model.named_parameters() if p in self.written]
-        return [name for name, parameter in written if not parameter.isfinite().all()]
+        return [name for name, parameter in written if not is_finite(parameter)]
 
     # Reporting
 

@@ -1,18 +1,19 @@
 """Traced runs of the user's step on a sample of their data, which change nothing but what the watcher changes."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..core.batches import device_of, fields, transform
+from ..core.batches import copy_to, device_of, fields, size, take, transform
 from ..core.errors import UserError
 from ..core.modes import enter_training
 from ..core.seeding import seed_all
 from ..probe import COSTLY, Step
+from ..probe.memory import FEWEST_EXAMPLES, NEGLIGIBLE_BYTES, least_training_bytes, output_bytes
 from ..probe.ops import Op, tensors_in
 from ..probe.sandbox import state_kept
 from ..probe.scan import Scan
@@ -23,6 +24,7 @@ from .copies import update_copies
 Watch = Callable[[Op], Any]  # sees each operation as it ends, and may return another output for it
 
 MOST_EXAMPLES = 512  # enough to measure each unit's mean, and to whiten a head
+WORKING_COPIES = 8  # of the largest activation, that scaling a layer and the traces around it may hold at once
 
 
 class Runner:
@@ -34,6 +36,9 @@ class Runner:
         self.data = data
         self.copies: dict[Tensor, Tensor] = {}  # follow their originals as those change
         self.used_as_is: set[Tensor] = set()  # weights that a layer takes with no scaling, masking or normalizing
+        self.on_accelerator = device_of(model).type != "cpu"
+        self.keeps_activations = not self.on_accelerator  # only a step that takes gradients itself needs them
+        self.short_of_memory = False
 
         if any(map(nn.parameter.is_lazy, model.parameters())):
             # One plain run gives the lazy layers their shapes and their stock start. The survey meets any failure again.
@@ -64,45 +69,83 @@ class Runner:
             return replacement
 
         update_copies(self.copies)
-        with self._trial() as batch:
+        with self._trial() as batch, self._saving():
             trace = Trace(self.model, batch, watch_and_follow, samples=False)
             return trace.record(lambda: self.step(self.model, batch))
+
+    def _saving(self) -> AbstractContextManager[Any]:
+        """The graph is always built, since it tells which weights learn. What it would save for backward may go."""
+        if self.keeps_activations:
+            return nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _refuse_backward)
 
     @contextmanager
     def _trial(self) -> Iterator[Any]:
         """Yields a copy of the batch, with the model as it trains."""
-        batch = transform(lambda tensor: tensor.to(device_of(self.model), copy=True), self.batch)
+        batch = copy_to(device_of(self.model), self.batch)
         with state_kept(self.model, self.step, None), torch.enable_grad():  # the step may take gradients itself
             seed_all(0)
             enter_training(self.model)
             yield batch
 
     def survey(self) -> Trace:
-        """The first run. A cheap model gets a larger batch from here on, for steadier statistics."""
+        """The first run, which also chooses the batch from here on."""
         first = self.run()
-        larger = self._larger_batch(first) if first.failure is None else None
-        if larger is None:
+        if first.failure is not None and not self.keeps_activations:
+            self.keeps_activations = True
+            first = self.run()
+        if first.failure is not None or self.short_of_memory:
             return first
-        self.batch = larger
+        resized = self._resized_batch(first)
+        if resized is None or resized is self.batch:
+            return first
+        del first  # on an accelerator there is room for one
+        self.batch = resized
         second = self.run()
         if second.failure is None:
             return second
         self.batch = self.scan.batches[0]  # the step needs its own batch size
-        return first
+        return self.run()
 
-    def _larger_batch(self, first: Trace) -> Any:
-        size = self.scan.sizes[0]
-        affordable = int(size * COSTLY / max(first.work, 1))
-        if affordable <= size:
-            return None
+    def shrink(self) -> bool:
+        """After running out of memory: halve the batch, if it can be cut."""
+        self.short_of_memory = True
+        self.copies = {}
+        half = size(self.batch) // 2
+        self.batch = take(self.batch, half) if half >= FEWEST_EXAMPLES else self.batch
+        return size(self.batch) == half
+
+    def _resized_batch(self, first: Trace) -> Any:
+        """More examples for a cheap model, for steadier statistics; fewer if they would take more than training."""
+        own = self.scan.sizes[0]
+        affordable = int(own * COSTLY / max(first.work, 1))
+        count = min(MOST_EXAMPLES, affordable)
+        if self.on_accelerator:
+            with_room = max(FEWEST_EXAMPLES, int(own * _room(first)))
+            if with_room < own:
+                return take(self.batch, with_room)
+            count = min(count, with_room)
+        return self._drawn_batch(count) if affordable > own else None
+
+    def _drawn_batch(self, count: int) -> Any:
         columns = {}
         for name, tensor in fields(self.batch).items():
             columns[tensor] = self.scan.column(name)
         if any(column is None for column in columns.values()):
             return None  # the batches differ in shape, and cannot be joined
         order = torch.randperm(self.scan.examples, generator=torch.Generator().manual_seed(0))
-        rows = order[: min(MOST_EXAMPLES, affordable)]
+        rows = order[:count]
         return transform(lambda tensor: columns[tensor][rows], self.batch)  # type: ignore[index]
+
+
+def _room(trace: Trace) -> float:
+    """How many times this batch init can work on within the memory that training takes."""
+    largest = max((output_bytes(op) for op in trace.ops if op.sources), default=0)
+    return max(NEGLIGIBLE_BYTES, least_training_bytes(trace.ops)) / max(WORKING_COPIES * largest, 1)
+
+
+def _refuse_backward(_: None) -> Tensor:
+    raise RuntimeError("the activations were not kept")
 
 
 def weights_given(op: Op) -> set[Tensor]:

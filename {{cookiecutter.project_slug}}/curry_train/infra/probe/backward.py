@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .memory import is_out_of_memory
 from .sandbox import gradients_kept
 from .trace import Trace
 
@@ -68,8 +69,10 @@ def find_loss_scale(run: Callable[[], Trace]) -> float:
             break
         try:
             norms = gradient_norms(trace, (), scale)
-        except RuntimeError:  # the checks report what is wrong with the step
-            break
+        except RuntimeError as failure:
+            if is_out_of_memory(failure):
+                raise
+            break  # the checks report what is wrong with the step
         scale /= LOSS_SCALE_STEP
         if math.isfinite(sum(norms.values())):
             return scale

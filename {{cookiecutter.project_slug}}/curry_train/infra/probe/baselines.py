@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +73,11 @@ def _counterpart(probe: Probe, term: Term, run: Trace) -> Term | None:
     return terms[probe.terms.index(term)] if len(terms) == len(probe.terms) else None
 
 
+def _levels_in(probe: Probe, term: Term, run: Trace) -> Levels | None:
+    other = _counterpart(probe, term, run)
+    return _levels(other) if other else None
+
+
 @measurement
 def first_levels(probe: Probe, term: Term) -> Levels:
     """The levels on the first batch, which cost no further run of the step."""
@@ -97,10 +103,10 @@ def fair_levels(probe: Probe, term: Term) -> Levels:
         return levels
     extreme = max if so_far < overall else min
     index = extreme(difficulties, key=difficulties.__getitem__)
-    other = _counterpart(probe, term, probe.run(probe.train.batches[index]))
+    other = _levels_in(probe, term, probe.run(probe.shortened(probe.train.batches[index])))
     if other is None:
         return levels
-    return _blend(levels, _levels(other), (overall - so_far) / (difficulties[index] - so_far))
+    return _blend(levels, other, (overall - so_far) / (difficulties[index] - so_far))
 
 
 def _first_few_levels(probe: Probe, term: Term) -> tuple[Levels, int]:
@@ -110,11 +116,11 @@ def _first_few_levels(probe: Probe, term: Term) -> tuple[Levels, int]:
     if levels.targets >= ENOUGH_TARGETS:
         return levels, batches
     wanted = ENOUGH_TARGETS // max(term.target.numel(), 1)
-    for run in probe.other_runs(min(wanted, MOST_EXTRA_RUNS, len(probe.train.batches) - 1)):
-        other = _counterpart(probe, term, run)
+    runs = probe.other_runs(min(wanted, MOST_EXTRA_RUNS, len(probe.train.batches) - 1))
+    for other in map(partial(_levels_in, probe, term), runs):
         if other:
             batches += 1
-            levels = _blend(levels, _levels(other), 1 / batches)
+            levels = _blend(levels, other, 1 / batches)
     return levels, batches
 
 
@@ -129,7 +135,7 @@ def _difficulties(probe: Probe, term: Term) -> dict[int, float]:
     most = min(MOST_RATED_BATCHES, MOST_RATED_SCORES // constant.numel())
     difficulties = {}
     for index, fields in enumerate(probe.train.fields[:most]):
-        targets = fields.get(term.origin)
+        targets = probe.shortened(fields.get(term.origin))
         if targets is None or targets.shape != first.shape:
             continue
         replayed = probe.trace.replay([(first, targets.to(first.device)), (term.scores, constant)])
@@ -153,6 +159,7 @@ def loss_without_knowledge(probe: Probe, term: Term) -> float:
             other = _counterpart(probe, term, probe.run(probe.batch))
             if other:
                 losses.append(other.own_loss)
+            del other  # it holds the run's activations
     return max(losses)
 
 

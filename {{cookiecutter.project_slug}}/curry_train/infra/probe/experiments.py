@@ -13,13 +13,14 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, default_collate
 
-from ..core.batches import device_of, fields, size, take, transform
+from ..core.batches import copy_to, device_of, fields, size, take, transform
 from ..core.errors import UserError
 from ..core.modes import enter_training, modes_kept
 from ..core.seeding import seed_all
 from ..core.wrappers import unwrap
 from ..findings import Skip
 from .backward import find_loss_scale, gradient_norms, graph_leaves
+from .memory import is_out_of_memory
 from .ops import Op
 from .optimizer_copies import at_peak_rates, parameters_of, rates_ahead, speed_up
 from .sandbox import gradients_kept
@@ -108,21 +109,37 @@ class Probe:
         self.train = Scan(train_data, "training")
         if not self.train.batches:
             raise UserError("the training data yields no batches")
-        self.batch = self.on_device(self.train.batches[0])
+        self.on_accelerator = device_of(self.model).type != "cpu"
+        self.most_examples: int | None = None  # set if whole batches take too much memory
 
         enter_training(model)
         if self._lazy:
             with suppress(Exception):  # the traced run reports it
                 self.step(self.batch)
+
+    def require_something_to_train(self) -> None:
         # The step runs first, since it may unfreeze its own parameters.
-        if trains is not None and self.attempt.failure is None and not self.parameters:
+        if self._trains is not None and self.attempt.failure is None and not self.parameters:
             raise UserError("every parameter in `trains` is frozen, so this step can train nothing")
+
+    def use_examples(self, count: int) -> None:
+        """Start afresh, with no more than this many examples of each batch."""
+        self._measured.clear()
+        for name, member in vars(Probe).items():
+            if isinstance(member, cached_property) and name != "val":
+                vars(self).pop(name, None)
+        self.most_examples = count if count < self.train.sizes[0] else None
 
     def close(self) -> None:
         """Drop the measurements. Some refer back to the probe, and would keep all that it holds in memory."""
         self._measured.clear()
 
     # The data
+
+    @cached_property
+    def batch(self) -> Any:
+        """The first training batch, on the model's device."""
+        return self.on_device(self.shortened(self.train.batches[0]))
 
     @cached_property
     def val(self) -> Scan:
@@ -138,16 +155,20 @@ class Probe:
     def stacked(self) -> bool:
         """Whether axis 0 of a batch is certainly the examples, and not time or the nodes of a graph."""
         loader = self.train_data
-        if not isinstance(loader, DataLoader) or loader.batch_size != size(self.batch):
+        if not isinstance(loader, DataLoader) or loader.batch_size != self.train.sizes[0]:
             return False
         if loader.collate_fn is default_collate:
             return True
-        shapes = [tensor.shape for tensor in fields(self.batch).values() if tensor.ndim > 1]
+        shapes = [tensor.shape for tensor in fields(self.train.batches[0]).values() if tensor.ndim > 1]
         return all(shape[0] != shape[1] for shape in shapes)
 
     def on_device(self, batch: Any) -> Any:
         device = device_of(self.model)
         return transform(lambda tensor: tensor.to(device), batch)
+
+    def shortened(self, batch: Any) -> Any:
+        """As much of a batch as the experiments have memory for."""
+        return batch if self.most_examples is None else take(batch, self.most_examples)
 
     @measurement
     def few(self, count: int) -> Any:
@@ -202,11 +223,11 @@ class Probe:
 
     def step(self, batch: Any) -> Tensor:
         """The user's step, on a copy of the batch."""
-        return self._step(self._wrapped, transform(Tensor.clone, batch))
+        return self._step(self._wrapped, copy_to(device_of(self.model), batch))
 
     def run(self, batch: Any, watch: Callable[[Op], Any] | None = None, samples: bool = False, seed: int = 0) -> Trace:
         """Trace the step, with the same random draws for the same seed."""
-        batch = transform(Tensor.clone, self.on_device(batch))
+        batch = copy_to(device_of(self.model), batch)
         seed_all(self._seed + seed)
         return Trace(self.model, batch, watch, samples).record(partial(self._step, self._wrapped, batch))
 
@@ -249,12 +270,16 @@ class Probe:
         return self.trace.work > COSTLY
 
     def other_runs(self, count: int) -> Iterator[Trace]:
-        """The step on further batches, to confirm what the first one suggests. Runs that raise are left out."""
+        """The step on further batches, to confirm what the first one suggests. Runs that raise are left out.
+
+        Each holds a batch's activations, so let go of one before asking for the next, as `map` does.
+        """
         batches = itertools.cycle(self.train.batches[1:] or self.train.batches)
         for seed in range(1, count + 1):
-            trace = self.run(next(batches), seed=seed)
+            trace = self.run(self.shortened(next(batches)), seed=seed)
             if trace.failure is None:
                 yield trace
+            del trace
 
     @contextmanager
     def inference(self, training: bool = False) -> Iterator[None]:
@@ -296,9 +321,19 @@ class Probe:
     def backward_failure(self) -> Exception | None:
         try:
             self._gradients = self.gradient_norms(self.trace)
-        except RuntimeError as failure:
+        except Skip:
+            raise
+        except Exception as failure:
+            if is_out_of_memory(failure):
+                raise
             return failure.with_traceback(None)  # whose frames would hold on to the whole probe
         return None
+
+    def free_activations(self) -> None:
+        """On an accelerator, take the first run's backward pass early, so that a second run has room."""
+        if self.on_accelerator:
+            with suppress(Skip):
+                _ = self.backward_failure
 
     @property
     def gradients(self) -> dict[Tensor, float]:
@@ -350,8 +385,10 @@ class Probe:
     @cached_property
     def rehearsal(self) -> Trial:
         """The first real batches, with the user's optimizer at its peak rate."""
-        batches = itertools.islice(itertools.cycle(self.train.batches), REHEARSAL_STEPS)
-        return self._fit(map(self.on_device, batches), True, lambda losses: len(losses) == REHEARSAL_STEPS)
+        least = min(LEAST_EXAMPLES, self.train.sizes[0])  # the last batch may be a lone example
+        usual = [batch for batch, count in zip(self.train.batches, self.train.sizes) if count >= least]
+        batches = itertools.islice(itertools.cycle(usual), REHEARSAL_STEPS)
+        return self._fit(map(self.shortened, batches), True, lambda losses: len(losses) == REHEARSAL_STEPS)
 
     def _fit(self, batches: Iterable[Any], own: bool, done: Callable[[list[float]], bool]) -> Trial:
         if self.stopped:

@@ -7,6 +7,7 @@ import torch
 
 from .experience import beats_chance, chance_loss, trained_weights
 from .experiments import ADAM_DROP, Probe, measurement
+from .trace import Trace
 
 SMALLEST_SCALE = 1e-2  # a loss near zero can grow tenfold and still be small
 # A trained model has diverged once it has lost what it knew: it is behind chance, and well above where it began.
@@ -34,12 +35,16 @@ def divergence(probe: Probe, growth: float) -> Divergence | None:
     if not _blows_up(probe, losses, growth):
         return None
     # Some batches are just hard, so compare with the same ones before any step.
-    untrained = [abs(float(run.result.detach())) for run in probe.other_runs(len(losses))]
+    untrained = list(map(_size_of_loss, probe.other_runs(len(losses))))
     if not math.isfinite(sum(untrained)) or not _blows_up(probe, losses, growth, max(untrained, default=0.0)):
         return None
     not_finite = [loss for loss in losses if not math.isfinite(loss)]
     worst = not_finite[0] if not_finite else max(losses)
     return Divergence(losses[0], worst, len(losses))
+
+
+def _size_of_loss(run: Trace) -> float:
+    return abs(float(run.result.detach()))
 
 
 def _blows_up(probe: Probe, losses: list[float], growth: float, hardest_batch: float = 0.0) -> bool:

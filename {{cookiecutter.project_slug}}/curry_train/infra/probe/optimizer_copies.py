@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 LONGEST_WARMUP = 20_000  # steps of a schedule that are worth simulating
 PATIENCE = 20  # steps without a rise, after which the warm-up is taken to be over
@@ -98,5 +99,5 @@ def speed_up(optimizer: Optimizer) -> None:
 
 
 def _can_fuse(parameter: Tensor) -> bool:
-    on_supported_device = parameter.is_cpu or parameter.is_cuda
+    on_supported_device = parameter.device.type in _get_fused_kernels_supported_devices()
     return on_supported_device and parameter.dtype == torch.float32 and parameter.is_contiguous()

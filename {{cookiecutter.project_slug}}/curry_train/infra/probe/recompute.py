@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..core.batches import transform
 from ..findings import Skip
+from .memory import is_out_of_memory
 from .ops import Op, tensors_in
 
 
@@ -35,6 +36,8 @@ class Replay:
         try:
             out = op.call(*args, **kwargs)
         except (RuntimeError, IndexError) as failure:
+            if is_out_of_memory(failure):
+                raise
             raise Skip(f"the loss's {op.name} cannot be computed again on other outputs") from failure
         if out is None:  # an assignment to a slice
             out = args[0]

@@ -1,7 +1,7 @@
 """Keeps rounding out of the experiments that look for small differences."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -45,6 +45,34 @@ def widened(model: nn.Module, tensor: Tensor) -> Tensor:
 def finest_precision(model: nn.Module) -> Iterator[None]:
     """Compute as precisely as the weights allow, even in a step that turns autocast on."""
     device = device_of(model).type
+    with ExitStack() as undo:
+        if device != "cpu":
+            _turn_tf32_off(undo)
+        undo.enter_context(_without_autocast(model, device))
+        yield
+
+
+def _turn_tf32_off(undo: ExitStack) -> None:
+    """TF32 keeps 10 of float32's 23 bits. CUDA's convolutions use it by default, and many scripts ask for more of it.
+
+    torch has an older and a newer set of switches, and refuses to read an older one that a newer one contradicts.
+    """
+    backends: Any = torch.backends
+    for switch in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul):
+        undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    try:
+        undo.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        backends.cudnn.allow_tf32 = False
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    except RuntimeError:  # the user has set the newer ones
+        pass
+    for switch in (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul):
+        switch.fp32_precision = "ieee"
+
+
+@contextmanager
+def _without_autocast(model: nn.Module, device: str) -> Iterator[None]:
     if not torch.amp.is_autocast_available(device):
         yield
         return

@@ -1,8 +1,12 @@
-"""Small copies of what passes through an operation, which stay when the trace lets go of the activations."""
+"""Small copies of what passes through an operation, which stay when the trace lets go of the activations.
+
+They are kept on the host, since a deep model has many.
+"""
 
 import weakref
 from functools import lru_cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,7 +40,7 @@ def sample_input(layer: Op, given: Tensor) -> None:
         return
     values = given.detach()[:MOST_EXAMPLES].flatten(1)
     stride = values.shape[1] // INPUT_VALUES | 1  # odd, so that it does not keep to a few columns
-    layer.incoming = values[:, ::stride].to(torch.float32, copy=True)
+    layer.incoming = values[:, ::stride].to("cpu", torch.float32, copy=True)
 
 
 def _sample_gradient(reference: weakref.ref[Op], gradient: Tensor | None) -> None:
@@ -49,7 +53,7 @@ def _attention_weights(op: Op) -> Tensor:
     """The first head's weights as [queries, keys], which the fused kernel never hands out."""
     queries, keys = map(_first_head, op.args[:2])
     scale = op.kwargs.get("scale") or queries.shape[1] ** -0.5
-    return (queries @ keys.T * scale).float().softmax(1)
+    return (queries @ keys.T * scale).float().softmax(1).cpu()
 
 
 def _first_head(values: Tensor) -> Tensor:
@@ -60,13 +64,16 @@ def _first_head(values: Tensor) -> Tensor:
 def as_rows(tensor: Tensor, axis: int) -> Tensor:
     """A copy as [rows, units], with the same rows for every tensor of this shape."""
     units = tensor.shape[axis]
-    rows = tensor.detach().movedim(axis, -1).reshape(-1, units)
+    values = torch.atleast_2d(tensor.detach().movedim(axis, -1))
+    count = values.numel() // units
     keep = max(LEAST_ROWS, min(MOST_ROWS, SAMPLE_VALUES // units))
-    if len(rows) <= keep:
-        return rows.to(torch.float32, copy=True)
-    return rows[_chosen_rows(len(rows), keep)].float()
+    if count <= keep:
+        return values.reshape(count, units).to("cpu", torch.float32, copy=True)
+    return values[_chosen_rows(values.shape[:-1], keep)].to("cpu", torch.float32)
 
 
 @lru_cache(maxsize=32)
-def _chosen_rows(count: int, keep: int) -> Tensor:
-    return torch.randint(count, (keep,), generator=torch.Generator().manual_seed(0), device="cpu")
+def _chosen_rows(shape: torch.Size, keep: int) -> tuple[Tensor, ...]:
+    """An index for each axis, since to flatten a convolution's output would copy all of it."""
+    rows = torch.randint(shape.numel(), (keep,), generator=torch.Generator().manual_seed(0), device="cpu")
+    return tuple(map(torch.from_numpy, np.unravel_index(rows.numpy(), shape)))

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from ..core.modes import modes_kept
 from ..core.seeding import random_state_kept
 from ..core.wrappers import PARALLEL_WRAPPERS
+from .kernel_guard import KernelGuard
 from .reach import attributes, is_a, is_empty, reachable, registered
 from .snapshots import Restore, Snapshots, can_be_written, empty_again, remember_array, remember_tensor
 
@@ -102,6 +103,9 @@ def _protect(undo: ExitStack, objects: list[Any], extra: list[Tensor], leave: Co
             undo.callback(setattr, module, "training", module.training)
         if isinstance(module, PARALLEL_WRAPPERS):  # no other rank is there to answer its collectives
             module.forward = module.module.forward  # type: ignore[method-assign]
+
+    if any(is_a(item, Tensor) and not item.is_cpu for item in owned.values()):
+        undo.enter_context(KernelGuard())
 
     def rewind() -> None:
         for restore in early:

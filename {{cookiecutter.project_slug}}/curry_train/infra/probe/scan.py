@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from ..core.batches import fields, size, transform
+from ..core.batches import copy_to, fields, size
 from .reach import is_a, reachable
 
 # A scan ends at the first of these.
@@ -101,7 +101,7 @@ class Scan:
         for batch in read(self.data):
             if not self.batches:
                 deadline = time.monotonic() + MAX_SECONDS  # the time that workers take to start does not count
-            self.batches.append(transform(Tensor.clone, batch))  # a loader may reuse its buffers
+            self.batches.append(copy_to("cpu", batch))  # a loader may reuse its buffers, and a device has no room
             self.sizes.append(size(batch))
             self.examples += self.sizes[-1]
             values += sum(tensor.numel() for tensor in fields(batch).values())
@@ -125,13 +125,13 @@ class Scan:
             parts = self._parts(name)
             row_for_each_example = [part.shape[:1] for part in parts] == [(count,) for count in self.sizes]
             one_shape = len({part.shape[1:] for part in parts}) == 1
-            self._columns[name] = torch.cat(parts).cpu() if row_for_each_example and one_shape else None
+            self._columns[name] = torch.cat(parts) if row_for_each_example and one_shape else None
         return self._columns[name]
 
     def values(self, name: str) -> Tensor:
         """Every value of one field, flat."""
         parts = [part.flatten() for part in self._parts(name)]
-        return torch.cat(parts).cpu() if parts else torch.empty(0)
+        return torch.cat(parts) if parts else torch.empty(0)
 
     def _parts(self, name: str) -> list[Tensor]:
         return [batch[name] for batch in self.fields if name in batch]

@@ -196,7 +196,7 @@ def remember_tensor(tensor: Tensor) -> Restore:
 def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
     if type(tensor) is not Tensor:  # a sharded or quantized subclass has its own idea of equality
         return False
-    copy = copy.to(tensor.device)
+    tensor = tensor.cpu()  # the device may have no room for a second one
     if tensor.is_floating_point():  # as numbers, NaN would differ from itself and -0.0 would not from 0.0
         integer = INTEGER_OF_SIZE[tensor.element_size()]
         return tensor.view(integer).equal(copy.view(integer))

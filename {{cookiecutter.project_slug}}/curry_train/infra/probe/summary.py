@@ -4,8 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ..findings import Skip
 from .experiments import Probe
 from .ops import Op
+from .shrinking import within_memory
+from .trace import Trace
 
 # Between these sizes, the squares of float32 values neither vanish nor overflow.
 SMALLEST_SAFE = 1e-15
@@ -32,11 +35,18 @@ def dead_share(op: Op) -> float:
 
 
 def describe(probe: Probe) -> dict[str, Any]:
-    layers = [_describe_layer(op, op.sample) for op in probe.attempt.ops if op.layer and op.sample is not None]
+    try:
+        attempt = within_memory(probe, lambda: probe.attempt)
+    except Skip:
+        attempt = Trace(probe.model, None)
+    layers = [_describe_layer(op, op.sample) for op in attempt.ops if op.layer and op.sample is not None]
     scans = [probe.train]
     if "val" in vars(probe):  # some check had it read
         scans.append(probe.val)
-    return {"layers": layers, "inputs": probe.attempt.inputs, "data": [str(scan) for scan in scans]}
+    described: dict[str, Any] = {"layers": layers, "inputs": attempt.inputs, "data": [str(scan) for scan in scans]}
+    if probe.most_examples:
+        described["most_examples"] = probe.most_examples
+    return described
 
 
 def _describe_layer(op: Op, sample: Tensor) -> dict[str, Any]:

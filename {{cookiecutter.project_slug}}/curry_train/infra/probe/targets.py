@@ -10,6 +10,7 @@ from .experiments import Probe, measurement
 from .replays import sums_to_one
 from .scan import Scan
 from .terms import Term, find_terms
+from .trace import Trace
 
 FEWEST_TARGETS = 32  # fewer can be alike, or in order, by chance
 FEWEST_IN_A_BATCH = 16  # the same, for labels that only the step can make
@@ -149,11 +150,13 @@ def only_computed_label(probe: Probe, term: Term) -> int | None:
     if (term.target != label).any() or (given == given[0]).all():
         return None
     position = probe.terms.index(term)
-    for run in probe.other_runs(CONFIRMING_BATCHES_IF_COSTLY if probe.costly else CONFIRMING_BATCHES):
+
+    def has_another_label(run: Trace) -> bool:
         terms = find_terms(run)
-        if position < len(terms) and (terms[position].target != label).any():
-            return None
-    return label
+        return position < len(terms) and bool((terms[position].target != label).any())
+
+    runs = probe.other_runs(CONFIRMING_BATCHES_IF_COSTLY if probe.costly else CONFIRMING_BATCHES)
+    return None if any(map(has_another_label, runs)) else label
 
 
 @dataclass(frozen=True)

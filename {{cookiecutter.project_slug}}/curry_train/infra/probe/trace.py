@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from ..core.batches import device_of, fields
+from .memory import is_out_of_memory
 from .ops import (
     CONVOLUTIONS,
     LAYERS,
@@ -156,6 +157,8 @@ class Trace(TorchFunctionMode):
                 self.result = run()
         except Exception as failure:
             traceback.clear_frames(failure.__traceback__)  # their variables hold activations
+            if is_out_of_memory(failure):  # the experiment's fault, and not the step's
+                raise
             self.failure = failure
         finally:
             nn.modules.module._global_forward_hooks_with_kwargs.pop(leaving.id, None)  # the handle forgets this one

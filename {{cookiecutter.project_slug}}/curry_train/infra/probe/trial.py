@@ -28,13 +28,13 @@ class Trial:
 
 
 def thin(tensor: Tensor) -> Tensor:
-    """A flat copy of some thousands of its values, from the same places in every tensor of its size."""
+    """A flat copy, on the host, of some thousands of its values, from the same places in every tensor of its size."""
     values = tensor.detach()
     if values.is_sparse:
         values = values.to_dense()
     values = values.flatten()
     stride = len(values) // THIN_VALUES | 1  # odd, so that it does not keep to a few columns
-    return values[::stride].clone()
+    return values[::stride].to("cpu", copy=True)
 
 
 def has_twin_units(weight: Tensor, axis: int = 0) -> bool:

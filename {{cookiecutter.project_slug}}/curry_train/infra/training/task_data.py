@@ -1,11 +1,11 @@
 """What a task's `read` gives, checked and made into sources."""
 
 from collections.abc import Iterator, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from ..core.errors import UserError
 from ..core.seeding import seed_all
@@ -48,6 +48,8 @@ def source_of(dataset: Any, reading: Reading) -> Source:
         from .streams import StreamSource  # here, so that other runs do not import torchdata
 
         return StreamSource(dataset, reading)
+    if isinstance(dataset, TensorDataset) and not all(tensor.is_cpu for tensor in dataset.tensors):
+        reading = replace(reading, workers=0)  # a forked worker cannot use the device, and would have nothing to do
     return IndexedSource(dataset, reading)
 
 
