@@ -4,7 +4,7 @@ PIP := "$(BIN)/pip" install --quiet -c constraints.txt
 PROJECT := {{cookiecutter.project_slug}}
 IN_PLACE := PYTHONPATH="$(CURDIR)/$(PROJECT)" "$(BIN)/python"
 
-.PHONY: demo test bench faults docs
+.PHONY: demo test bench faults docs gpu simulated
 
 demo: .venv/base
 	rm -rf build/demo/curry_train/curry_train
@@ -26,6 +26,12 @@ bench: .venv/bench
 
 faults: .venv/test
 	KILLS=50 "$(BIN)/pytest" -s tests/test_faults.py -k random_kills
+
+gpu: .venv/test
+	$(IN_PLACE) tests/devices/real_gpu.py
+
+simulated: .venv/test
+	TEST_DEVICE=simulated EVERY_NTH_CASE=1 "$(BIN)/pytest" -n 2 --dist worksteal -ra tests/devices/on_device
 
 docs: .venv/base
 	$(IN_PLACE) docs/list_checks.py > "$(PROJECT)/docs/checks.md"
