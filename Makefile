@@ -31,7 +31,7 @@ gpu: .venv/test
 	$(IN_PLACE) tests/devices/real_gpu.py
 
 simulated: .venv/test
-	TEST_DEVICE=simulated EVERY_NTH_CASE=1 "$(BIN)/pytest" -n 2 --dist worksteal -ra tests/devices/on_device
+	TEST_DEVICE=simulated THOROUGH=1 "$(BIN)/pytest" -n 2 --dist worksteal -ra tests/devices/on_device
 
 docs: .venv/base
 	$(IN_PLACE) docs/list_checks.py > "$(PROJECT)/docs/checks.md"

@@ -16,7 +16,7 @@ def run_on(kind):
     """Whether all went well. The benchmark runs even if a test has failed, since time on a GPU may be hard to get."""
     tests = ["-m", "pytest", "-q", "-ra", "--durations=5", "tests/devices/on_device"]
     benchmark = ["benchmarks/accelerator.py", kind]
-    environment = os.environ | {"TEST_DEVICE": kind, "EVERY_NTH_CASE": "1"}
+    environment = os.environ | {"TEST_DEVICE": kind, "THOROUGH": "1"}
     deadline = time.monotonic() + MOST_SECONDS
     passed = True
     for arguments in (tests, benchmark):

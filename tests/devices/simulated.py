@@ -8,6 +8,7 @@ It has no sparse tensors, no streams and no random generator of its own.
 Importing this module changes torch for good, so only a process of its own may do it.
 """
 
+import functools
 import math
 import re
 import weakref
@@ -73,16 +74,17 @@ card = Card()
 # One memory under two labels
 
 CPU_KERNEL = DispatchKeySet(DispatchKey.CPU)
+SET_MEMORY = aten.set_.source_Storage_storage_offset
 
 
 def _point(tensor, at):
     """Make `tensor` a view of the memory of `at`, which is on the other device."""
     memory = at.untyped_storage()
-    alias = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), tensor.device, memory.nbytes())
-    alias.keeps_alive = memory
-    aten.set_.source_Storage_storage_offset.redispatch(
-        CPU_KERNEL, tensor, alias, at.storage_offset(), at.shape, at.stride()
-    )
+    alias = getattr(memory, "original", None)
+    if alias is None:
+        alias = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), tensor.device, memory.nbytes())
+        alias.original = memory  # which also keeps it alive
+    SET_MEMORY.redispatch(CPU_KERNEL, tensor, alias, at.storage_offset(), at.shape, at.stride())
     return tensor
 
 
@@ -92,8 +94,10 @@ def _on_host(tensor):
     if not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=HOST)  # a kernel may have to resize it
     twin = _point(torch.empty(0, dtype=tensor.dtype, device=HOST), tensor)
-    torch._C._set_conj(twin, tensor.is_conj())
-    torch._C._set_neg(twin, tensor.is_neg())
+    if tensor.is_conj():
+        torch._C._set_conj(twin, True)
+    if tensor.is_neg():
+        torch._C._set_neg(twin, True)
     return twin
 
 
@@ -106,8 +110,12 @@ def _on_device(tensor, into=None):
     return into
 
 
+SEQUENCES = (list, tuple)
+NUMBERS = (int, float, complex)
+
+
 def _each(change, value):
-    if isinstance(value, list | tuple):
+    if isinstance(value, SEQUENCES):
         return type(value)([_each(change, part) for part in value])
     return change(value)
 
@@ -177,10 +185,16 @@ def _compute_as_cuda(name, op, args, kwargs):
 
 def _overload_for(op, args):
     """torch hands a Python kernel a plain number where its caller gave one for a tensor."""
-    for argument, value in zip(op._schema.arguments, args):
-        if isinstance(value, int | float | complex) and isinstance(argument.type, torch.TensorType):
+    for position in _tensor_positions(op):
+        if position < len(args) and isinstance(args[position], NUMBERS):
             return op.overloadpacket
     return op
+
+
+@functools.cache
+def _tensor_positions(op):
+    arguments = enumerate(op._schema.arguments)
+    return [position for position, argument in arguments if isinstance(argument.type, torch.TensorType)]
 
 
 def _kernel(op, full_name):

@@ -1,6 +1,7 @@
 """Preflight says on the device what it says on the CPU."""
 
 import functools
+import itertools
 import os
 
 import pytest
@@ -9,9 +10,18 @@ from registry import load
 from verdicts import failure_of_a_step, verdict_on
 
 HOST = torch.device("cpu")
-EVERY_NTH_CASE = int(os.environ.get("EVERY_NTH_CASE", 14))
+EVERY_NTH_CASE = 15
 CASES = load()
-SAMPLE = CASES[::EVERY_NTH_CASE]
+
+
+def pytest_generate_tests(metafunc):
+    """A quick run takes a sample of the cases, and the flavours in turn."""
+    if os.environ.get("THOROUGH"):
+        metafunc.parametrize("case", CASES, ids=lambda case: case.name)
+        return
+    flavours = ["cuda", "mps"] if os.environ["TEST_DEVICE"] == "simulated" else [os.environ["TEST_DEVICE"]]
+    sample = zip(itertools.cycle(flavours), CASES[::EVERY_NTH_CASE])
+    metafunc.parametrize("flavour, case", [pytest.param(kind, case, id=f"{kind}-{case.name}") for kind, case in sample])
 
 
 @functools.cache
@@ -29,7 +39,6 @@ def skip_if_written_for_the_host(case, device, request):
         pytest.skip(failure[:60])
 
 
-@pytest.mark.parametrize("case", SAMPLE, ids=lambda case: case.name)
 def test_the_verdict_is_the_hosts(case, device, request):
     expected, fails_on_the_host = on_the_host(case)
     if not fails_on_the_host:

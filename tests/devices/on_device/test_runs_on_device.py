@@ -1,14 +1,17 @@
 """The commands on the device: every starter and recipe, resuming, and mixed precision."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import PROJECT, ROOT, Noisy, Toy, run, weights
+from recipe_pages import NAMES, config_search, make_project, read_recipe
 from torch.utils.data import TensorDataset
 
+import curry_train.tasks
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
 from curry_train.infra.run import read_rows
@@ -24,6 +27,7 @@ STARTERS = {
     "images": ("images", "task.path=photos task.size=8 model.width=4 trainer.batch_size=8", "photos"),
     "text": ("text", "task.path=story.txt task.context=8 model.width=16 model.depth=1 model.heads=2", "prompt.txt"),
 }
+PRETRAINED = ("finetune", "lora")
 SHORT = ["trainer.max_steps=6", "trainer.workers=0"]
 ROUNDING = 0.05  # of a loss, after some steps under TF32 or half precision
 
@@ -51,6 +55,20 @@ def test_a_starter_trains_evaluates_and_predicts(name, device, monkeypatch, caps
     assert evaluate("run", "latest")["val/loss"] == pytest.approx(last_loss("run"), rel=1e-3)
     predict("run", input, "out.txt" if task == "text" else "out.csv")
     assert next(Path().glob("out.*")).read_text()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_recipe_trains_with_no_finding(name, device, command, tmp_path, monkeypatch):
+    if name in PRETRAINED:
+        if not os.environ.get("THOROUGH"):
+            pytest.skip("its model takes long on the simulated device")
+        import cpu_torchvision  # noqa: F401
+    make_project(tmp_path)
+    monkeypatch.setattr(curry_train.tasks, "__path__", [str(tmp_path / "curry_train/tasks")])
+    options = [option for option in read_recipe(name).options if not option.startswith("trainer.max_steps")]
+    output = command(*options, *SHORT, config_search(tmp_path), "run_dir=run", "wandb.mode=disabled")
+    assert f" s on {device.type}" in output
+    assert findings("run") == []
 
 
 def test_a_run_resumes_on_the_device_and_on_the_host(device):
