@@ -19,9 +19,9 @@ import torch
 from mps_kernels import runs_on_mps
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+from torch.utils import backend_registration
 
-_setup_privateuseone_for_python_backend("sim")
+backend_registration._setup_privateuseone_for_python_backend("sim")
 
 DEVICE = torch.device("sim", 0)
 HOST = torch.device("cpu")
@@ -42,6 +42,8 @@ class Card:
         self.capacity = math.inf
         self.dead = False
         self.refused.clear()
+        # torch.nn reads this to allow its fused transformer kernels, which it does not try on MPS.
+        backend_registration._privateuse1_backend_name = DEVICE.type if flavour == "cuda" else "no device"
 
     def refuse(self, failure):
         self.refused.append(str(failure))

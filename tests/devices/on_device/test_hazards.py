@@ -112,7 +112,7 @@ INDEXINGS = [
     lambda values, index: values.index_fill(-1, index, 0),
     lambda values, index: torch.gather(values, dim=2, index=index.view(1, 1, 1)),
     lambda values, index: values.scatter(0, index.view(1, 1, 1), 0),
-    lambda values, index: values.take(index * 6),
+    lambda values, index: values.index_add(0, index, values[:1]),
     lambda values, index: F.one_hot(index, 3),
     lambda values, index: F.embedding(index, values[0]),
     lambda values, index: F.binary_cross_entropy(index / 2, index * 0.0),

@@ -154,8 +154,8 @@ def _turn(head: Layer, features: Tensor, whitened: bool) -> None:
     count, width = features.shape
     with torch.autocast(weight.device.type, enabled=False), torch.autocast("cpu", enabled=False):
         if whitened and count >= LEAST_ROWS_TO_WHITEN and width <= WIDEST_TO_WHITEN:
-            whitening = _whitening(features).to(weight)
-            weight.copy_(torch.einsum("oi...,ij->oj...", weight, whitening))
+            whitening = _whitening(features).to(weight.dtype)  # it stays on the host, and may be far larger than a head
+            weight.copy_(torch.einsum("oi...,ij->oj...", weight.cpu(), whitening))
         if width >= NARROWEST_TO_TURN:
             direction = F.normalize(features.mean(0), dim=0).to(weight)
             along = torch.einsum("oi...,i->o...", weight, direction)  # apart, or einsum may build [width, width]
