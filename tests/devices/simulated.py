@@ -264,6 +264,16 @@ def _resize(tensor, size, memory_format=None):
     return _on_device(values, into=tensor)
 
 
+def _clone_storage(storage, stock=torch.UntypedStorage.clone):
+    """For deepcopy. The stock method would ask the device for an allocator, and it has none."""
+    if storage.device != DEVICE:
+        return stock(storage)
+    values = torch.empty(0, dtype=torch.uint8, device=HOST)
+    if storage.nbytes():
+        values.set_(storage.original)
+    return _on_device(values.clone()).untyped_storage()
+
+
 def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
     gates = from_input + from_hidden
     if input_bias is not None:
@@ -335,6 +345,7 @@ def _register():
     for name in IN_HALF + IN_FULL:
         _operations.impl(name, _casting(getattr(aten, name).default, name in IN_HALF), "AutocastPrivateUse1")
 
+    torch.UntypedStorage.clone = _clone_storage
     torch.sim.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     torch.sim.get_rng_state = lambda device=None: torch.get_rng_state()
     torch.sim.set_rng_state = lambda state, device=None: torch.set_rng_state(state)
