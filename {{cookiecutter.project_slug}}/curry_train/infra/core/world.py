@@ -144,3 +144,5 @@ def join(device_name: str) -> Iterator[World]:
         yield world
     dist.barrier(world.cpu_group)
     dist.destroy_process_group()
+    # Dropping the group waits for its threads. One that is still busy when Python exits aborts the process.
+    world.cpu_group = None
