@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from curry_train.cli import compose
 from curry_train.infra.run import read_rows
-from curry_train.infra.runs import checkpoints
+from curry_train.infra.runs import checkpoints, shards
 from curry_train.infra.task import Task
 from curry_train.train import train
 
@@ -85,7 +85,7 @@ def wait_for_step(process, folder, step):
 
 
 def weights(folder):
-    return checkpoints.read_checkpoint(folder, "latest")["model"]
+    return shards.with_weights(checkpoints.read_checkpoint(folder, "latest"))["model"]
 
 
 def assert_same_run(a, b):

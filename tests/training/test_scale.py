@@ -34,15 +34,41 @@ def test_switches_train_alike_and_checkpoint_plainly(switch):
     assert evaluate("run") == pytest.approx(switched)
 
 
+class Tempered(ToyNet):
+    """With a scalar parameter, and a buffer that is not contiguous and that each rank changes in its own way."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature = torch.nn.Parameter(torch.tensor(1.0))
+        self.register_buffer("latest", torch.zeros(8, 6).T, persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.latest.copy_(x[0])
+        return super().forward(x) * self.temperature
+
+
+class ReadsTheHead(Toy):
+    def step(self, model, batch):
+        return super().step(model, batch) + 0.01 * model[-1].weight.square().sum() * model.temperature
+
+    def after_validation(self, model, step, metrics):
+        if torch.distributed.is_initialized():
+            buffers = [None, None]
+            torch.distributed.all_gather_object(buffers, model.latest.tolist())
+            assert buffers[0] == buffers[1]
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_processes_match_one_and_swap_checkpoints_with_it(strategy, tmp_path):
-    train(compose(*RUN, "run_dir=one"))
-    parallel = [*TWO, *TRAIN, *RUN, f"trainer.strategy={strategy}", "trainer.accumulate=2"]
+    odd = [*RUN, "model._target_=test_scale.Tempered", "task._target_=test_scale.ReadsTheHead"]
+    train(compose(*odd, "run_dir=one"))
+    parallel = [*TWO, *TRAIN, *odd, f"trainer.strategy={strategy}", "trainer.accumulate=2"]
     output = python(*parallel, "wandb.mode=offline", cwd=tmp_path)
     [two] = Path("runs").iterdir()
     assert output.count("preflight passed") == len(list(two.glob("wandb/offline-run-*"))) == 1
     assert_close_runs("one", two)
-    train(compose(*RUN, f"resume={checkpoints.step_path(two, 20)}", "run_dir=down"))
+    train(compose(*odd, f"resume={checkpoints.step_path(two, 20)}", "run_dir=down"))
     assert_close_runs("one", "down")
     python(*parallel, f"resume={checkpoints.step_path(Path('one'), 20)}", "run_dir=up", cwd=tmp_path)
     assert_close_runs("one", "up")
@@ -52,33 +78,3 @@ def test_every_rank_stops_on_a_failed_preflight(tmp_path):
     output = python(*TWO, *TRAIN, *RUN, "init=zeros", "run_dir=run", cwd=tmp_path, ok=False)
     assert output.count("preflight failed") == 1
     assert not read_rows(tmp_path / "run")
-
-
-class Tempered(ToyNet):
-    """With a scalar parameter, and a buffer that is not contiguous and that each rank changes in its own way."""
-
-    def __init__(self):
-        super().__init__()
-        self.temperature = torch.nn.Parameter(torch.tensor(1.0))
-        self.register_buffer("latest", torch.zeros(8, 6).T)
-
-    def forward(self, x):
-        self.latest.copy_(x[0])
-        return super().forward(x) * self.temperature
-
-
-class ReadsTheHead(Toy):
-    def step(self, model, batch):
-        return super().step(model, batch) + 0.01 * model[-1].weight.square().sum() * model.temperature
-
-
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_scalars_strided_buffers_and_a_step_that_reads_a_layer(strategy, tmp_path):
-    odd = [*RUN, "model._target_=test_scale.Tempered", "task._target_=test_scale.ReadsTheHead", "trainer.ema=0.9"]
-    train(compose(*odd, "run_dir=one"))
-    python(*TWO, *TRAIN, *odd, f"trainer.strategy={strategy}", "trainer.accumulate=2", "run_dir=two", cwd=tmp_path)
-    one = weights("one")
-    two = weights("two")
-    assert two.pop("latest").any() and two["temperature"] != 1
-    del one["latest"]
-    torch.testing.assert_close(one, two, rtol=1e-3, atol=1e-4)

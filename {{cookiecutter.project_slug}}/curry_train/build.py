@@ -1,10 +1,10 @@
 """A config turned into objects: the task, its data, the model, and the step that joins them."""
 
 import copy
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -19,6 +19,7 @@ from curry_train.infra.init.matching import matching_parameters
 from curry_train.infra.init.origins import Origin, find_origins
 from curry_train.infra.preflight import preflight
 from curry_train.infra.probe.sandbox import sandbox
+from curry_train.infra.runs import shards
 from curry_train.infra.runs.base_weights import base_checksums, full_weights
 from curry_train.infra.runs.checkpoints import read_checkpoint
 from curry_train.infra.runs.sameness import require_same_data
@@ -29,12 +30,14 @@ from curry_train.infra.training.indexed import IndexedSource
 from curry_train.infra.training.placement import Placement
 from curry_train.infra.training.settings import TrainerSettings
 from curry_train.infra.training.source import Reading, Source
-from curry_train.infra.training.task_data import read_splits
+from curry_train.infra.training.task_data import Splits, read_splits
 from curry_train.infra.training.timeline import Timeline
 from curry_train.infra.training.trainer import Trainer, restore_hooks
 from curry_train.infra.training.validation import Validator, prefixed
 
 __all__ = ["Setup", "build", "parse"]
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -52,6 +55,10 @@ class Setup:
     callbacks: dict[str, Callback]
     base_checksums: dict[str, int]  # of the frozen pretrained weights, which checkpoints leave out
     resumed: bool
+
+    def on_main(self, use: Callable[["Setup"], T]) -> T:
+        """Have rank 0 alone work with the set-up, and give every rank the result."""
+        return self.world.from_main(lambda: use(self))
 
     def initialize(self, verbose: bool = True) -> Plan:
         if self.resumed:
@@ -91,6 +98,7 @@ class Setup:
             resumed=self.resumed,
             ignore=self._ignored_checks(),
             thresholds=self.config.preflight.thresholds,
+            only=self.chosen_checks(),
             raise_on_error=False,
             verbose=False,
         )
@@ -102,13 +110,16 @@ class Setup:
             names += ["validation_differs", "validation_labels"]
         return names
 
+    def chosen_checks(self) -> list[str] | None:
+        """None for all of them."""
+        return None
+
     def validator(self) -> Validator:
         return make_validator(self.task, self.model, self.val, self.blueprint.placement)
 
     def rehearse(self) -> None:
         """Meet a fault in validating or saving now, rather than after the first stretch of training."""
-        for name, holder in {"the model": self.model, "the task": self.task, **self.callbacks}.items():
-            require_storable(encode(holder.state_dict()), f"the state of {name}")  # type: ignore[attr-defined]
+        self.require_storable_state()
         validator = self.validator()
         alone = World(self.world.device)
         with leaving_no_trace(self.model, self.task, self.val):
@@ -118,20 +129,45 @@ class Setup:
                 metrics = validator.validate(self.model, iter(self.val.preview(training=False)), alone)
         self.config.trainer.score(prefixed("val", metrics))
 
+    def require_storable_state(self) -> None:
+        for name, holder in self.state_holders().items():
+            require_storable(encode(holder.state_dict()), f"the state of {name}")
+
+    def state_holders(self) -> dict[str, Any]:
+        return {"the model": self.model, "the task": self.task, **self.callbacks}
+
     def first_batch(self) -> Any:
         with leaving_no_trace(nn.Module(), self.task, self.train):
             return self.train.first_batch()
 
     def trainer(self, resumed: dict[str, Any] | None = None) -> Trainer:
+        if resumed:
+            parallel = self.blueprint.parallel
+            resumed = shards.with_training_state(resumed, parallel.mesh if parallel else None)
         return Trainer(self.blueprint, self.train, self.val, self.validator(), self.callbacks, resumed)
 
 
 def build(config: Config, world: World, resumed: dict[str, Any] | None = None) -> Setup:
     """`resumed` is the checkpoint to continue from."""
-    settings = config.trainer
-    finetuned = read_checkpoint(config.finetune) if config.finetune and not resumed else None
+    finetuned = read_finetuned(config, resumed)
+    task, splits = read_data(config, world, known_facts(config, resumed, finetuned), resumed)
+    model, checksums = starting_model(config, task, resumed, finetuned)
+    setup = assemble(config, world, task, splits, model.to(world.device), resumed, matches={})
+    setup.base_checksums = checksums
+    return setup
 
-    task = make_task(config.task, _known_facts(config, resumed, finetuned), config.seed)
+
+def read_finetuned(config: Config, resumed: dict[str, Any] | None) -> dict[str, Any] | None:
+    if resumed or not config.finetune:
+        return None
+    return shards.with_weights(read_checkpoint(config.finetune))
+
+
+def read_data(
+    config: Config, world: World, facts: dict[str, Any], resumed: dict[str, Any] | None
+) -> tuple[Task, Splits]:
+    settings = config.trainer
+    task = make_task(config.task, facts, config.seed)
     splits = read_splits(task, make_reading(task, settings, config.seed, world))
     _require_plain_facts(task)
     if resumed:
@@ -140,24 +176,42 @@ def build(config: Config, world: World, resumed: dict[str, Any] | None = None) -
         splits.train.choose_order(task, settings.sampling)
     elif settings.sampling != "shuffled":
         raise UserError(f"trainer.sampling={settings.sampling} needs a data set with an index, not a stream")
+    return task, splits
 
+
+def starting_model(
+    config: Config, task: Task, resumed: dict[str, Any] | None, finetuned: dict[str, Any] | None
+) -> tuple[nn.Module, dict[str, int]]:
+    """On the host, with the weights that the run starts from; and the checksums of those that checkpoints leave out."""
     with watch_construction():  # so that init knows which weights nobody has chosen
         model = make_model(config.model, task, config.seed)
-    checksums = {} if settings.save_frozen else base_checksums(model, _frozen_and_pretrained(model))
+    saves_all = config.trainer.save_frozen or config.trainer.strategy == "fsdp_large"
+    checksums = {} if saves_all else base_checksums(model, _frozen_and_pretrained(model))
     if resumed:
         model.load_state_dict(full_weights(resumed, model, averaged=False))
     elif finetuned:
         print(f"loaded {len(load_weights(model, finetuned, config.fresh))} tensors from {config.finetune}")
-    model.to(world.device)
+    return model, checksums
 
-    blueprint = _make_blueprint(config, task, model, splits.train, world)
+
+def assemble(
+    config: Config,
+    world: World,
+    task: Task,
+    splits: Splits,
+    model: nn.Module,
+    resumed: dict[str, Any] | None,
+    matches: dict[str, set[str]],
+) -> Setup:
+    """`matches` holds the parameters that each pattern in the config means. Those that it lacks are added."""
+    blueprint = _make_blueprint(config, task, model, splits.train, world, matches)
     callbacks = _make_callbacks(config)
     for listener in (task, *callbacks.values()):
         listener.max_steps = blueprint.timeline.max_steps
     if resumed:
         restore_hooks(resumed, task, callbacks, world.rank)
     sources = (splits.train, splits.val, splits.test)
-    return Setup(config, world, task, model, *sources, blueprint, callbacks, checksums, bool(resumed))
+    return Setup(config, world, task, model, *sources, blueprint, callbacks, {}, bool(resumed))
 
 
 def make_task(options: dict[str, Any], facts: dict[str, Any], seed: int) -> Task:
@@ -202,7 +256,7 @@ def leaving_no_trace(model: nn.Module, task: Task, source: Source) -> AbstractCo
     return sandbox(model, task, source.dataset)
 
 
-def _known_facts(config: Config, resumed: dict[str, Any] | None, finetuned: dict[str, Any] | None) -> dict[str, Any]:
+def known_facts(config: Config, resumed: dict[str, Any] | None, finetuned: dict[str, Any] | None) -> dict[str, Any]:
     if resumed:
         return resumed["facts"]
     # Fine-tuning keeps the earlier preprocessing, and the earlier labels unless some layer starts anew.
@@ -228,10 +282,13 @@ def _frozen_and_pretrained(model: nn.Module) -> set[Tensor]:
     return {p for p, origin in origins.items() if origin in (Origin.TRAINED, Origin.DECLARED) and not p.requires_grad}
 
 
-def _make_blueprint(config: Config, task: Task, model: nn.Module, train: Source, world: World) -> Blueprint:
-    @cache  # a role such as `head` is found by running the model, which only works before it is sharded
+def _make_blueprint(
+    config: Config, task: Task, model: nn.Module, train: Source, world: World, matches: dict[str, set[str]]
+) -> Blueprint:
     def matching(pattern: str) -> set[str]:
-        return matching_parameters(model, pattern, train.preview(training=True), blueprint.total_loss)
+        if pattern not in matches:  # a role such as `head` is found by running the model, before it is sharded
+            matches[pattern] = matching_parameters(model, pattern, train.preview(training=True), blueprint.total_loss)
+        return matches[pattern]
 
     blueprint = Blueprint(
         task,

@@ -9,25 +9,24 @@ path=FILE          where the run's own data is now, if it has moved
 import json
 import sys
 from collections.abc import Collection
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset
 
-from curry_train.build import data_mark, make_reading, make_task, make_validator
+from curry_train.build import data_mark, make_reading, make_task
 from curry_train.cli import call
 from curry_train.infra.core.checksums import same_values
 from curry_train.infra.core.world import join
 from curry_train.infra.runs.environment import revealed
 from curry_train.infra.runs.sameness import require_same_data
 from curry_train.infra.task import UserError
-from curry_train.infra.training.placement import Placement
 from curry_train.infra.training.settings import TrainerSettings
 from curry_train.infra.training.task_data import read_datasets, read_splits, source_of
 from curry_train.infra.training.trainer import restore_hooks
 from curry_train.infra.training.validation import prefixed
-from curry_train.restore import Restored, restore
+from curry_train.restore import StoredRun, read_run
+from curry_train.scoring import score
 
 
 def evaluate(
@@ -42,7 +41,7 @@ def evaluate(
     with join(device) as world:
         if world.is_main:
             print(f"device: {world}", file=sys.stderr)  # stdout is for the JSON alone
-        run = restore(run_dir, checkpoint, world.device, trusted, Path(path).expanduser() if path else None)
+        run = read_run(run_dir, checkpoint, trusted, Path(path).expanduser() if path else None)
         task = run.task
         config = revealed(run.state["config"], "trainer")
         settings = TrainerSettings.parse(config["trainer"], "trainer")
@@ -56,14 +55,12 @@ def evaluate(
             )
             source = splits.val
 
-        validator = make_validator(task, run.model, source, Placement(world.device, settings.precision))
-        with closing(source):
-            metrics = prefixed("test" if input else "val", validator.validate(run.model, source.one_pass(), world))
+        metrics = prefixed("test" if input else "val", score(run.load_model, task, source, settings))
         print(json.dumps({"step": run.state["step"], **metrics}))
     return metrics
 
 
-def labelled_data(run: Restored, input: Path) -> Any:
+def labelled_data(run: StoredRun, input: Path) -> Any:
     """Every example in another file, prepared as the training data was."""
     if not input.exists():
         raise UserError(f"there is no input at {input}")

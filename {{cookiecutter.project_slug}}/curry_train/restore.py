@@ -22,10 +22,18 @@ TARGET = re.compile(r"^[^#\n]*\b_target_:\s*['\"]?([\w.]+)", re.MULTILINE)
 
 
 @dataclass
-class Restored:
+class StoredRun:
     state: dict[str, Any]  # the checkpoint
     task_options: dict[str, Any]
     task: Task
+    model_options: dict[str, Any]
+
+    def load_model(self, device: torch.device) -> nn.Module:
+        return trained_model(self.state, self.model_options, self.task, device)
+
+
+@dataclass
+class Restored(StoredRun):
     model: nn.Module
 
 
@@ -37,6 +45,12 @@ def restore(
     path: Path | None = None,
 ) -> Restored:
     """This reads no data. `trusted` names targets that the run may call, and `path` takes the place of task.path."""
+    run = read_run(run_dir, checkpoint, trusted, path)
+    return Restored(**vars(run), model=run.load_model(torch.device(device)))
+
+
+def read_run(run_dir: str | Path, checkpoint: str, trusted: Collection[str], path: Path | None) -> StoredRun:
+    """All but the model, which may be too large for one device."""
     state = read_checkpoint(run_dir, checkpoint)
     stored = state["config"]
     source = Path(run_dir).expanduser()
@@ -51,7 +65,7 @@ def restore(
     task = make_task(config["task"], state["facts"], config["seed"])
     task.max_steps = state["max_steps"]
     restore_hooks(state, task, {})
-    return Restored(state, config["task"], task, trained_model(state, config["model"], task, torch.device(device)))
+    return StoredRun(state, config["task"], task, config["model"])
 
 
 def trained_model(state: dict[str, Any], options: dict[str, Any], task: Task, device: torch.device) -> nn.Module:

@@ -3,11 +3,12 @@
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
 
-from curry_train.build import Setup, build, data_mark, make_validator, parse
+from curry_train.build import Setup, build, data_mark, parse
 from curry_train.cli import launch
 from curry_train.infra.core.world import join
 from curry_train.infra.findings import PreflightError
@@ -17,7 +18,9 @@ from curry_train.infra.training.interrupts import interrupts_deferred
 from curry_train.infra.training.layer_statistics import watching
 from curry_train.infra.training.trainer import Trainer, restore_hooks
 from curry_train.infra.training.validation import prefixed
+from curry_train.large import build_large, is_large
 from curry_train.restore import trained_model
+from curry_train.scoring import score
 
 
 def train(raw: dict[str, Any]) -> dict[str, Any]:
@@ -28,8 +31,12 @@ def train(raw: dict[str, Any]) -> dict[str, Any]:
         if run.resumed and config.trainer.clip == "auto":  # a run keeps the limit that it began with
             config.trainer.clip = run.resumed["config"]["trainer"]["clip"]
             run.config["trainer"]["clip"] = config.trainer.clip
-        setup = build(config, world, run.resumed)
-        world.from_main(lambda: prepare(setup, run))
+        if is_large(config.trainer, world):
+            run.require_shared_folder()
+            setup: Setup = build_large(config, world, run.resumed)
+        else:
+            setup = build(config, world, run.resumed)
+        setup.on_main(lambda checked: prepare(checked, run))
         if config.preflight.only:
             return {"folder": str(run.folder)}
 
@@ -143,10 +150,8 @@ def score_test_split(setup: Setup, run: Run) -> dict[str, float]:
     assert setup.test is not None
     state = setup.world.from_main(lambda: read_checkpoint(run.folder, "best"))
     restore_hooks(state, setup.task, {})
-    model = trained_model(state, setup.config.model, setup.task, setup.world.device)
-    validator = make_validator(setup.task, model, setup.test, setup.blueprint.placement)
-    with closing(setup.test):
-        metrics = prefixed("test", validator.validate(model, setup.test.one_pass(), setup.world))
+    load = partial(trained_model, state, setup.config.model, setup.task)
+    metrics = prefixed("test", score(load, setup.task, setup.test, setup.config.trainer))
     run.record_test(state["step"], metrics)
     return metrics
 

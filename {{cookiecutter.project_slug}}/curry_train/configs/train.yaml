@@ -62,7 +62,7 @@ trainer:
   device: auto # cuda, mps or cpu
   precision: fp32 # bf16 or fp16
   compile: false
-  strategy: ddp # or fsdp; applies under torchrun
+  strategy: ddp # fsdp, or fsdp_large for a model that no one device can hold; applies under torchrun
   unused_parameters: false # true if, under ddp, some parameters sit out some steps
 
 wandb:

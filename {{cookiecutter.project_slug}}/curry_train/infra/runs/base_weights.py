@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..core.checksums import checksum
 from ..core.errors import UserError, some
+from .shards import read_weights
 
 
 def base_checksums(model: nn.Module, base: set[Tensor]) -> dict[str, int]:
@@ -36,7 +37,7 @@ def full_weights(state: dict[str, Any], model: nn.Module, averaged: bool) -> dic
         aliases = _aliases(model)
         for name, average in state["average"].items():
             weights.update(dict.fromkeys(aliases.get(name, [name]), average))
-    return weights
+    return read_weights(state, weights, built)
 
 
 def _aliases(model: nn.Module) -> dict[str, list[str]]:

@@ -10,6 +10,7 @@ import torch
 
 from ..core.errors import UserError, unknown
 from ..core.safe_files import replacing
+from . import shards
 from .formats import FORMAT, migrate
 from .storable import decode, encode, numpy_globals, require_storable
 
@@ -34,7 +35,7 @@ def numbered(run_dir: Path) -> list[Path]:
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
-    content = encode({**state, "format": FORMAT})
+    content = encode({**shards.placed_in(path.parent, state), "format": FORMAT})
     require_storable(content, "the checkpoint")
     path.parent.mkdir(exist_ok=True)
     try:
@@ -54,6 +55,7 @@ def load(path: Path) -> dict[str, Any]:
                 raise ValueError("a checksum is wrong")
         with torch.serialization.safe_globals(numpy_globals()):
             state = torch.load(path, map_location="cpu", weights_only=True)
+        state = shards.found_in(path.parent, state)
     except (PermissionError, MemoryError):
         raise
     except Exception as failure:

@@ -1,4 +1,4 @@
-"""A run's folder, and all that is written to it. Only rank 0 writes."""
+"""A run's folder, and all that is written to it. Only rank 0 writes, but for a sharded checkpoint's shards."""
 
 import json
 import secrets
@@ -16,7 +16,7 @@ from ..core.errors import UserError
 from ..core.safe_files import write_text
 from ..core.world import World
 from ..findings import Report
-from . import checkpoints, media
+from . import checkpoints, media, shards
 from .base_weights import without_base
 from .environment import concealed
 from .locating import Location, locate_run, stored_config, was_restarted
@@ -89,6 +89,10 @@ class Run:
             require_same(state["config"] if state else stored_config(folder), self.config)
         return location, state
 
+    def require_shared_folder(self) -> None:
+        if self.world.any(not (self.folder / LOCK).exists()):
+            raise UserError(f"every rank writes its own shards, so {self.folder} must be on a disk that they all share")
+
     def record_preflight(self, report: Report | None, plan: list[tuple[str, str, str]], batch: Any) -> None:
         """Write the report. What an earlier part of the run has stored stays as it is."""
         folder = self.folder
@@ -140,7 +144,7 @@ class Run:
             checkpoints.save(checkpoints.step_path(folder, step), self.resumed)
             earlier_best = _best_in(home)
             if earlier_best and earlier_best.step <= step:
-                shutil.copy(checkpoints.best_path(home), checkpoints.best_path(folder))
+                checkpoints.save(checkpoints.best_path(folder), checkpoints.load(checkpoints.best_path(home)))
 
     # During training
 
@@ -159,20 +163,23 @@ class Run:
         return self.best is None or score(metrics) < score(self.best.metrics)
 
     def save_best(self, state: dict[str, Any]) -> None:
-        self.world.from_main(lambda: self._save(checkpoints.best_path(self.folder), state))
+        self._save(checkpoints.best_path(self.folder), state, prune=False)
         self.best = Best(state["step"], state["progress"]["best"])
 
     def save_latest(self, state: dict[str, Any], prune: bool) -> None:
+        self._save(checkpoints.step_path(self.folder, state["step"]), state, prune)
+
+    def _save(self, path: Path, state: dict[str, Any], prune: bool) -> None:
+        state = shards.write(state, path.parent, self.world)
+
         def write() -> None:
-            self._save(checkpoints.step_path(self.folder, state["step"]), state)
+            checkpoints.save(path, without_base(state | self._fixed_state, self._base_checksums))
             if prune:
                 for old in checkpoints.numbered(self.folder)[: -self.config["trainer"]["keep_checkpoints"]]:
                     old.unlink()
+            shards.remove_unused(path.parent)
 
         self.world.from_main(write)
-
-    def _save(self, path: Path, state: dict[str, Any]) -> None:
-        checkpoints.save(path, without_base(state | self._fixed_state, self._base_checksums))
 
     # After training
 

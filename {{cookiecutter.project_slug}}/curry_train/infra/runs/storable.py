@@ -21,17 +21,17 @@ def encode(state: Any) -> Any:
         content = np.frombuffer(state.tobytes(), np.uint8).copy()
         shape = list(state.shape) if isinstance(state, np.ndarray) else None
         return {ARRAY_KEY: np.lib.format.dtype_to_descr(state.dtype), "shape": shape, "bytes": torch.tensor(content)}
-    return _map_parts(encode, state)
+    return map_parts(encode, state)
 
 
 def decode(state: Any) -> Any:
     if isinstance(state, dict) and ARRAY_KEY in state:
         values = state["bytes"].numpy().view(np.lib.format.descr_to_dtype(state[ARRAY_KEY]))
         return values[0] if state["shape"] is None else values.reshape(state["shape"])
-    return _map_parts(decode, state)
+    return map_parts(decode, state)
 
 
-def _map_parts(change: Callable[[Any], Any], value: Any) -> Any:
+def map_parts(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         changed = copy.copy(value)  # a state dict keeps its modules' versions in an attribute
         for key, part in value.items():
@@ -76,4 +76,4 @@ def require_storable(state: Any, name: str) -> None:
 
 def _without_tensors(value: Any) -> Any:
     """They always load, and would make the trial as slow as the real thing."""
-    return None if type(value) is Tensor else _map_parts(_without_tensors, value)
+    return None if type(value) is Tensor else map_parts(_without_tensors, value)

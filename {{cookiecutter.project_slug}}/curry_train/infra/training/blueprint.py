@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from ..core.errors import UserError, unknown
 from ..task import Phase, Task, named_losses
 from .optimizers import Matcher, checked_rules, make_optimizer
+from .parallel import Parallel
 from .placement import Placement
 from .schedules import Schedule, make_schedule
 from .timeline import Timeline
@@ -25,6 +26,7 @@ class Blueprint:
     optimizer_options: dict[str, Any]
     scheduler_options: dict[str, Any]
     phase_options: dict[str, dict[str, dict[str, Any]]]  # by phase, what differs in its `optimizer` and `scheduler`
+    parallel: Parallel | None = None  # if the model is spread over the ranks already
 
     def prepare(self) -> None:
         """Make the layers in trainer.unfreeze trainable, so that they are checked and an optimizer holds them.

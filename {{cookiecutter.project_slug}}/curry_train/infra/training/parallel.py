@@ -4,16 +4,26 @@ What is wrapped is the task's call of the model, not the model. So a task always
 attributes and methods it may use, and may call it any number of times in a step.
 """
 
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..core.batches import fields
+from ..core.errors import UserError
 from ..core.world import World
 from .settings import TrainerSettings
+
+TORCH_FOLDER = Path(torch.__file__).parent
+READS_A_SHARD = (
+    "reads a block's weight outside that block's forward, where FSDP has only a shard of it; "
+    "read it inside, or use trainer.strategy=ddp. For an L2 penalty, use optimizer.weight_decay"
+)
 
 
 class Caller(nn.Module):
@@ -30,9 +40,11 @@ class Parallel:
         self.model = model
         self.settings = settings
         self.world = world
-        self.sharded = world.size > 1 and settings.strategy == "fsdp"
+        self.sharded = world.size > 1 and settings.strategy != "ddp"
         self.replicated = world.size > 1 and settings.strategy == "ddp"
-        if world.size > 1:  # only rank 0 has initialized its weights
+        self.born_sharded = self.sharded and settings.strategy == "fsdp_large"  # see spread.py
+        self.mesh: Any = None
+        if world.size > 1 and not self.born_sharded:  # only rank 0 has initialized its weights
             model.load_state_dict(world.from_main(model.state_dict))
         self.caller = Caller(torch.compile(model) if settings.compile else model)
         self.scalars = [parameter for parameter in model.parameters() if parameter.ndim == 0]
@@ -44,10 +56,23 @@ class Parallel:
         """`function(model, batch)`. Within a training phase, the ranks average the gradients that follow from it."""
         # The batch goes in a function, since the wrappers would rebuild it and lose its type.
         if self.sharded:
-            return self.caller(function, lambda: batch)
+            return self._call_sharded(function, batch)
         if self.replicated and phase is not None:
             return self._replica(phase)(function, lambda: batch)
         return function(self.caller.model, batch)
+
+    def _call_sharded(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
+        try:
+            result = self.caller(function, lambda: batch)
+        except RuntimeError as failure:
+            if "mixed torch.Tensor and DTensor" not in str(failure):
+                raise
+            frames = traceback.extract_tb(failure.__traceback__)
+            *_, last = (frame for frame in frames if not Path(frame.filename).is_relative_to(TORCH_FOLDER))
+            raise UserError(f"{Path(last.filename).name}:{last.lineno} {READS_A_SHARD}") from failure
+        if any(hasattr(tensor, "device_mesh") for tensor in fields(result).values()):
+            raise UserError(f"the step {READS_A_SHARD}")
+        return result
 
     def unsynced(self, phase: str) -> AbstractContextManager[Any]:
         """Around every accumulated part but the last."""
@@ -91,11 +116,11 @@ class Parallel:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
-        mesh = init_device_mesh(self.world.device.type, (self.world.size,))
+        self.mesh = init_device_mesh(self.world.device.type, (self.world.size,))
         with _scalars_hidden(self.model):
             for block in reversed(_blocks(self.model)):  # inner ones first
-                fully_shard(block, mesh=mesh)
-            fully_shard(self.caller, mesh=mesh)
+                fully_shard(block, mesh=self.mesh)
+            fully_shard(self.caller, mesh=self.mesh)
 
 
 @contextmanager

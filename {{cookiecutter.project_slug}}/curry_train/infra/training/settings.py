@@ -77,7 +77,7 @@ class TrainerSettings(Section):
     device: Literal["auto", "cuda", "mps", "cpu"]
     precision: Literal["fp32", "bf16", "fp16"]
     compile: bool
-    strategy: Literal["ddp", "fsdp"]
+    strategy: Literal["ddp", "fsdp", "fsdp_large"]
     unused_parameters: bool
 
     @model_validator(mode="after")

@@ -17,7 +17,7 @@ from ..task import Phase
 from .blueprint import Blueprint
 from .parallel import Parallel
 from .schedules import Schedule
-from .updates import Updater
+from .updates import Updater, is_split_by_rows
 
 STATE_DEPTH = 12  # levels of nesting, well past those of any optimizer's state
 
@@ -49,7 +49,8 @@ class Step:
         self.world = world
         self.seed = seed
         enter_training(self.model)
-        self.parallel = Parallel(self.model, settings, world)  # first, since sharding replaces the parameters
+        # First, since sharding replaces the parameters.
+        self.parallel = blueprint.parallel or Parallel(self.model, settings, world)
         self.phases = [self._activate(phase, blueprint) for phase in blueprint.phases()]
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=settings.precision == "fp16")
         self.statistics = RunningStatistics(self.model)
@@ -133,11 +134,20 @@ class Step:
             raise UserError(f"{some(thawed)} became trainable, but no optimizer holds them; use trainer.unfreeze")
 
     def state(self) -> dict[str, Any]:
-        """Whole and on the CPU, so that it loads on any number of processes."""
+        """It loads on any number of processes."""
         self.parallel.settle()
         first, *later = map(_phase_state, self.phases)
         state = {"model": self.model.state_dict(), "scaler": self.scaler.state_dict(), **first, "later_phases": later}
-        return on_the_host(state)
+        return self.for_saving(state)
+
+    def for_saving(self, state: Any) -> Any:
+        """Whole and on the CPU, but for the shards of a model that is never whole."""
+
+        def prepared(tensor: Tensor) -> Tensor:
+            stays_sharded = self.parallel.born_sharded and is_split_by_rows(tensor)
+            return tensor.detach() if stays_sharded else on_the_host(tensor)
+
+        return transform(prepared, state, depth=STATE_DEPTH)
 
     def restore(self, state: dict[str, Any]) -> None:
         """All but the weights, which are loaded before the model is sharded."""

@@ -138,7 +138,7 @@ class Trainer:
             "step": self.history.step,
             "max_steps": self.max_steps,
             "progress": asdict(self.history),
-            "average": on_the_host(self.average.state_dict()) if self.average else None,
+            "average": self.step.for_saving(self.average.state_dict()) if self.average else None,
             "hooks": self.world.gather(own),  # by rank, since each has seen other batches
             "stream": self.train_source.state(),
         }

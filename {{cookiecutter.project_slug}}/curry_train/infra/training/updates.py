@@ -75,7 +75,7 @@ class Updater:
         return skipped
 
     def load_optimizer(self, state: dict[str, Any]) -> None:
-        """`state` is whole. A sharded parameter gets its part of each moment."""
+        """A sharded parameter gets its part of each moment."""
         for index, moments in state["state"].items():
             parameter = self.parameters[index]
             for key, moment in moments.items():
@@ -84,9 +84,14 @@ class Updater:
         self.optimizer.load_state_dict(state)
 
 
+def is_split_by_rows(tensor: Tensor) -> bool:
+    """As FSDP splits every weight, and so nearly all of an optimizer's state."""
+    return any(placement.is_shard(0) for placement in getattr(tensor, "placements", ()))
+
+
 def sharded_like(model_tensor: Any, values: Tensor) -> Tensor:
-    """Whole values, laid out over the ranks as a tensor of the model is."""
-    if not hasattr(model_tensor, "device_mesh"):
+    """Values laid out over the ranks as a tensor of the model is. Whole ones are taken from rank 0."""
+    if not hasattr(model_tensor, "device_mesh") or hasattr(values, "device_mesh"):
         return values
     from torch.distributed.tensor import distribute_tensor
 
