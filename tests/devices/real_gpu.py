@@ -1,4 +1,4 @@
-"""What `make gpu` runs: the tests in on_device/ and then the benchmark, on this machine's GPU."""
+"""What `make gpu` runs: the benchmark and then the tests in on_device/, on this machine's GPU."""
 
 import os
 import subprocess
@@ -13,13 +13,13 @@ MOST_SECONDS = 570  # with the start of this script, under ten minutes
 
 
 def run_on(kind):
-    """Whether all went well. The benchmark runs even if a test has failed, since time on a GPU may be hard to get."""
-    tests = ["-m", "pytest", "-q", "-ra", "--durations=5", "tests/devices/on_device"]
+    """Whether all went well. The tests run even if the benchmark has failed, since time on a GPU may be hard to get."""
+    tests = ["-m", "pytest", "-q", "-n", "4", "-ra", "--durations=5", "tests/devices/on_device"]
     benchmark = ["benchmarks/accelerator.py", kind]
     environment = os.environ | {"TEST_DEVICE": kind, "THOROUGH": "1"}
     deadline = time.monotonic() + MOST_SECONDS
     passed = True
-    for arguments in (tests, benchmark):
+    for arguments in (benchmark, tests):
         try:
             timeout = deadline - time.monotonic()
             finished = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, timeout=timeout)

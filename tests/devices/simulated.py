@@ -25,6 +25,7 @@ backend_registration._setup_privateuseone_for_python_backend("sim")
 
 DEVICE = torch.device("sim", 0)
 HOST = torch.device("cpu")
+NO_BACKWARD_PASS = -1
 aten = torch.ops.aten
 
 
@@ -36,6 +37,7 @@ class Card:
     capacity: float = math.inf
     dead: bool = False
     refused: list[str] = field(default_factory=list)  # kept here, since the code under test may swallow the error
+    deferred: list[Exception] = field(default_factory=list)
 
     def reset(self, flavour):
         self.flavour = flavour
@@ -47,14 +49,22 @@ class Card:
 
     def refuse(self, failure):
         self.refused.append(str(failure))
-        raise failure
+        self.fail(failure)
+
+    def fail(self, failure):
+        """In a backward pass the error waits for its end, since to raise there would abort the process."""
+        if torch._C._current_graph_task_id() == NO_BACKWARD_PASS:
+            try:
+                raise failure
+            finally:
+                del failure  # its traceback holds this frame, and the cycle would hold the caller's tensors
+        self.deferred.append(failure)
 
     def allocate(self, storage):
         size = storage.nbytes()
         if self.used + size > self.capacity:
-            if self.flavour == "mps":
-                raise RuntimeError("MPS backend out of memory")
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            kind = RuntimeError if self.flavour == "mps" else torch.OutOfMemoryError
+            self.fail(kind(f"{self.flavour.upper()} backend out of memory"))
         self.used += size
         self.peak = max(self.peak, self.used)
         weakref.finalize(storage, self._free, size)
@@ -274,6 +284,14 @@ def _clone_storage(storage, stock=torch.UntypedStorage.clone):
     return _on_device(values.clone()).untyped_storage()
 
 
+def _run_backward(*args, stock=torch.autograd._engine_run_backward, **kwargs):
+    gradients = stock(*args, **kwargs)
+    if card.deferred and torch._C._current_graph_task_id() == NO_BACKWARD_PASS:
+        del card.deferred[1:]
+        raise card.deferred.pop()
+    return gradients
+
+
 def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
     gates = from_input + from_hidden
     if input_bias is not None:
@@ -346,6 +364,7 @@ def _register():
         _operations.impl(name, _casting(getattr(aten, name).default, name in IN_HALF), "AutocastPrivateUse1")
 
     torch.UntypedStorage.clone = _clone_storage
+    torch.autograd._engine_run_backward = _run_backward
     torch.sim.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     torch.sim.get_rng_state = lambda device=None: torch.get_rng_state()
     torch.sim.set_rng_state = lambda state, device=None: torch.set_rng_state(state)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from registry import case_named
 from setups import CONTEXT, VOCAB, Net, cancer, digits, mlp, setup, stepped, text, token_loss
 from torch import nn
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 from verdicts import verdict_on
 
 from curry_train.infra.init import initialize
@@ -153,6 +153,23 @@ def test_packed_sequences(in_order, device):
     s = packed_batches(in_order)
     plan = initialize(s.model.to(device), data=s.train_data, loss_fn=s.loss_fn, verbose=False)
     assert "prior bias" in str(plan)
+
+
+def test_lengths_that_a_loop_leaves_on_the_host(device):
+    def forward(m, rows, lengths):
+        packed = pack_padded_sequence(rows, lengths, batch_first=True, enforce_sorted=False)
+        return m.head(m.rnn(packed)[1][-1])
+
+    def step(model, batch):
+        rows, lengths, labels = batch
+        return F.cross_entropy(model(rows.to(device), lengths), labels.to(device))
+
+    def make():
+        x, y, *_ = digits()
+        batches = [(x[:64].view(-1, 8, 8), torch.randint(5, 9, (64,)), y[:64])]
+        return stepped(Net(forward, rnn=nn.GRU(8, 32), head=nn.Linear(32, 10)), batches, step, lr=1e-2)
+
+    assert verdict_on(device, make) == []
 
 
 @pytest.mark.parametrize("leaks", [False, True])

@@ -37,6 +37,13 @@ def test_only_cuda_rounds_convolutions(card, device):
     assert (error > 1e-4) == (card.flavour == "cuda")
 
 
+def test_a_backward_pass_can_run_out_of_memory(card, device):
+    weight = torch.ones(100, 100, device=device, requires_grad=True)
+    loss = (weight @ weight).sum()
+    with card.limited_to(card.used + 1000), pytest.raises(RuntimeError, match="out of memory"):
+        loss.backward()
+
+
 def test_it_counts_and_limits_memory(card, device):
     before = card.used
     values = torch.ones(1000, device=device)

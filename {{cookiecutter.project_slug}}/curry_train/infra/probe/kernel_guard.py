@@ -25,6 +25,9 @@ class KernelGuard(TorchFunctionMode):
             given = tensors_in((*args, *kwargs.values()))
             if any(not tensor.is_cpu and not tensor.is_meta for tensor in given):
                 RULES[name](Op(name, func, args, kwargs))
+        if func is torch._pack_padded_sequence:
+            # A user's own loop leaves the lengths on the CPU, as this needs. It was the probe that moved them.
+            args = (args[0], args[1].cpu(), *args[2:])
         return func(*args, **kwargs)
 
 
