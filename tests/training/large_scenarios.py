@@ -39,6 +39,16 @@ class ThreeSplits(Toy):
         return Noisy(203, 0, 0.1), Noisy(17, 1, 0.0), Noisy(9, 2, 0.0)
 
 
+class SometimesUnlabelled(ThreeSplits):
+    """Only the first rank's part has labels, so the others' losses and gradients are 0 / 0."""
+
+    def count(self, batch):
+        return int(os.environ["RANK"] == "0")
+
+    def step(self, model, batch):
+        return super().step(model, batch) / self.count(batch)
+
+
 class Awkward(nn.Module):
     """With all that a constructor on the meta device would lose, and rows that four ranks do not divide."""
 
@@ -133,6 +143,8 @@ def scenarios():
         seen[fault] = outcome(*SMALL, *stock, f"model.fault={fault}", f"run_dir={fault}", "preflight.only=true")
 
     seen["peeking"] = outcome(*unchecked, "model.fault=peeking", "run_dir=peeking")
+
+    outcome(*unchecked, "task._target_=large_scenarios.SometimesUnlabelled", "run_dir=unlabelled")
 
     seen["peaks"] = []
     bulky = [*COMMON, "model._target_=large_scenarios.Bulky", "run_dir=bulky", "trainer.keep_checkpoints=1"]

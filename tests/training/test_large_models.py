@@ -13,6 +13,7 @@ from test_scale import assert_close_runs
 from curry_train.cli import compose
 from curry_train.evaluate import evaluate
 from curry_train.infra.runs import checkpoints, shards
+from curry_train.infra.runs.metrics import read_rows
 from curry_train.infra.task import UserError
 from curry_train.train import train
 
@@ -57,6 +58,9 @@ def test_four_ranks(tmp_path, subtests, capsys):
         Path("resumed").rename("moved")
         assert evaluate("moved") == pytest.approx(one["best"], rel=1e-3)
         train(compose(*SMALL, "finetune=moved", "run_dir=tuned", "preflight.enabled=false"))
+
+    with subtests.test("a part with no labels does not spoil the step"):
+        assert all(row["train/grad_norm"] > 0 for row in read_rows(Path("unlabelled")))
 
     with subtests.test("no rank holds the training state"):
         whole_state = 4 * BULKY_BYTES  # weights, gradients and AdamW's two moments

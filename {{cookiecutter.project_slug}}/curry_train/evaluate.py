@@ -40,7 +40,7 @@ def evaluate(
     """The metrics are named val/..., or test/... for another file."""
     with join(device) as world:
         if world.is_main:
-            print(f"device: {world}", file=sys.stderr)  # stdout is for the JSON alone
+            print(f"device: {world}", file=sys.stderr)
         run = read_run(run_dir, checkpoint, trusted, Path(path).expanduser() if path else None)
         task = run.task
         config = revealed(run.state["config"], "trainer")

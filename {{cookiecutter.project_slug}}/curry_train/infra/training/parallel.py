@@ -7,7 +7,7 @@ attributes and methods it may use, and may call it any number of times in a step
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,23 @@ class Parallel:
     def unsynced(self, phase: str) -> AbstractContextManager[Any]:
         """Around every accumulated part but the last."""
         return self._replica(phase).no_sync() if self.replicated else nullcontext()
+
+    @contextmanager
+    def gradients_dropped(self) -> Iterator[None]:
+        """For a part with no labels, whose gradient may be 0 / 0. It has to run, since the other ranks wait for it."""
+
+        def drop(module: nn.Module, _inputs: Any = None) -> None:
+            for parameter in module.parameters():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(torch.zeros_like))
+
+        with ExitStack() as hooks:
+            if self.sharded:  # the parameters that get the gradients are in place only once a block has gathered them
+                for block in (self.caller, *_blocks(self.model)):
+                    hooks.enter_context(block.register_forward_pre_hook(drop))
+            else:
+                drop(self.model)
+            yield
 
     def finish_backward(self) -> None:
         """After the last part. FSDP does not know the scalar parameters, so their gradients are averaged here."""

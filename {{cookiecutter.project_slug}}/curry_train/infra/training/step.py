@@ -1,7 +1,7 @@
 """One training step, on any number of processes: for each phase, forward, backward and update."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,7 +97,7 @@ class Step:
         for number, (batch, share) in enumerate(zip(batches, shares), 1):
             is_last = number == len(batches)
             syncing = nullcontext() if is_last else self.parallel.unsynced(phase.name)
-            with syncing, nullcontext() if share else _gradients_dropped(phase.updater.parameters):
+            with syncing, nullcontext() if share else self.parallel.gradients_dropped():
                 losses = _weighted(self.parallel.call(phase.losses, batch, phase.name), share)
                 self.scaler.scale(losses["loss"]).backward()
             for name, loss in losses.items():
@@ -193,16 +193,6 @@ def _phase_state(phase: ActivePhase) -> dict[str, Any]:
         "scheduler": phase.schedule.scheduler.state_dict(),
         "largest_gradient_norm": float(phase.updater.largest_norm),
     }
-
-
-@contextmanager
-def _gradients_dropped(parameters: list[nn.Parameter]) -> Iterator[None]:
-    """For a part with no labels, whose gradient may be 0 / 0. It still has to run, since the other ranks wait for it."""
-    with ExitStack() as hooks:
-        for parameter in parameters:
-            if parameter.requires_grad:
-                hooks.enter_context(parameter.register_hook(torch.zeros_like))
-        yield
 
 
 def _weighted(losses: dict[str, Tensor], share: float) -> dict[str, Tensor]:
