@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -53,12 +54,14 @@ class HangsAsTheOtherDies(Toy):
         print(f"rank {os.environ['RANK']} has count {os.environ['TORCHELASTIC_RESTART_COUNT']}", file=sys.stderr)
         if step != 25 or Path("died").exists():
             return
-        dist.barrier()
-        if dist.get_rank() == 1:
-            Path("died").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        threading.Event().wait()
+        if dist.get_rank() == 0:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            Path("hanging").touch()
+            threading.Event().wait()
+        while not Path("hanging").exists():
+            time.sleep(0.01)
+        Path("died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_agents_with_different_restart_counts_join_and_resume(tmp_path):
