@@ -21,11 +21,12 @@ test: .venv/test
 
 bench: .venv/bench
 	$(IN_PLACE) benchmarks/speed.py $(if $(TEXT),--text "$(TEXT)")
+	$(IN_PLACE) benchmarks/recipes.py
 	$(IN_PLACE) benchmarks/waits.py
 	$(IN_PLACE) benchmarks/init.py
 
 faults: .venv/test
-	KILLS=50 "$(BIN)/pytest" -s tests/test_faults.py -k random_kills
+	KILLS=50 "$(BIN)/pytest" -s tests/runs/test_faults.py -k random_kills
 
 gpu: .venv/test
 	$(IN_PLACE) tests/devices/real_gpu.py

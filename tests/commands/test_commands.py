@@ -15,7 +15,7 @@ from curry_train.infra.findings import Report, error
 from curry_train.infra.run import read_rows
 from curry_train.infra.runs import checkpoints
 from curry_train.infra.runs.page import write_report
-from curry_train.infra.training.step import Step
+from curry_train.infra.training.step import Stepper
 
 QUICK = ["trainer.max_steps=30", "wandb.mode=disabled"]
 
@@ -41,7 +41,7 @@ def test_the_default_run_reaches_97_percent_and_tells_wandb_offline(tmp_path):
 
 
 def test_a_planted_bad_init_stops_with_no_optimizer_step(command, monkeypatch):
-    monkeypatch.setattr(Step, "take", lambda *_: pytest.fail("a step was taken"))
+    monkeypatch.setattr(Stepper, "take", lambda *_: pytest.fail("a step was taken"))
     output = command("init=normal", "init.std=1", "init.prior_bias=false", "run_dir=run", *QUICK, ok=False)
     assert "error[init_loss]" in output and "\033" not in output
     assert not json.loads(Path("run/preflight.json").read_text())["passed"]

@@ -35,7 +35,7 @@ from curry_train.infra.training.timeline import Timeline
 from curry_train.infra.training.trainer import Trainer, restore_hooks
 from curry_train.infra.training.validation import Validator, prefixed
 
-__all__ = ["Setup", "build", "parse"]
+__all__ = ["Setup", "build", "parse"]  # for tests and notebooks; the other names serve the commands
 
 T = TypeVar("T")
 
@@ -300,7 +300,8 @@ def _make_blueprint(
         config.scheduler,
         {name: phase.model_dump() for name, phase in config.phases.items()},
     )
-    blueprint.prepare()
+    blueprint.thaw_later_layers()
+    blueprint.look_up_groups()
     return blueprint
 
 

@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from curry_train.build import Setup, build, data_mark, parse
 from curry_train.cli import launch
-from curry_train.infra.core.world import join
+from curry_train.config import Config
+from curry_train.infra.core.world import World, join
 from curry_train.infra.findings import PreflightError
 from curry_train.infra.runs.checkpoints import read_checkpoint
 from curry_train.infra.runs.folder import Run, open_run
@@ -28,27 +29,29 @@ def train(raw: dict[str, Any]) -> dict[str, Any]:
     config = parse(raw)
     with join(config.trainer.device) as world, open_run(raw, world) as run:
         print(f"device: {world}")
-        if run.resumed and config.trainer.clip == "auto":  # a run keeps the limit that it began with
-            config.trainer.clip = run.resumed["config"]["trainer"]["clip"]
-            run.config["trainer"]["clip"] = config.trainer.clip
-        if is_large(config.trainer, world):
-            run.require_shared_folder()
-            setup: Setup = build_large(config, world, run.resumed)
-        else:
-            setup = build(config, world, run.resumed)
-        setup.on_main(lambda checked: prepare(checked, run))
+        setup = set_up(config, world, run)
+        setup.on_main(lambda checked: initialize_and_check(checked, run))
         if config.preflight.only:
             return {"folder": str(run.folder)}
 
-        with closing(setup.trainer(run.resumed)) as trainer:
+        with closing(setup.trainer(run.checkpoint)) as trainer:
             fixed_state = {"facts": setup.task.facts, "data_mark": data_mark(setup.task, setup.train)}
             run.start(fixed_state, setup.base_checksums)
             fit(trainer, run)
         return conclude(setup, run)
 
 
-def prepare(setup: Setup, run: Run) -> None:
-    """Initialize and check the model. No optimizer step is taken unless this returns."""
+def set_up(config: Config, world: World, run: Run) -> Setup:
+    if run.checkpoint and config.trainer.clip == "auto":
+        config.trainer.clip = run.config["trainer"]["clip"]  # the limit that the run began with
+    if is_large(config.trainer, world):
+        run.require_shared_folder()
+        return build_large(config, world, run.checkpoint)
+    return build(config, world, run.checkpoint)
+
+
+def initialize_and_check(setup: Setup, run: Run) -> None:
+    """No optimizer step is taken unless this returns."""
     plan = setup.initialize()
     options = setup.config.preflight
     report = setup.preflight() if options.enabled or options.only else None
@@ -87,9 +90,8 @@ def fit(trainer: Trainer, run: Run) -> None:
 
             if interrupts.any_received():
                 save(trainer, run)
-                print(
-                    f"stopped by a signal after step {history.step}; to go on, add resume=latest run_dir={run.folder}"
-                )
+                to_go_on = f"to go on, add resume=latest run_dir={run.folder}"
+                print(f"stopped by a signal after step {history.step}; {to_go_on}")
                 sys.exit(interrupts.exit_code)
             if trainer.finished or (trainer.is_due(settings.checkpoint_every) and not trainer.is_diverging()):
                 save(trainer, run)
@@ -113,8 +115,7 @@ def validate(trainer: Trainer, run: Run) -> dict[str, float]:
     """The best weights are saved before the latest, so that no checkpoint counts on a best one that was not written."""
     metrics = trainer.validate()
     log(trainer, run, metrics)
-    has_improved = trainer.history.best_step == trainer.history.step
-    if has_improved and run.would_be_best(metrics, trainer.settings.score):
+    if run.would_be_best(metrics, trainer.settings.score) and trainer.has_just_improved:
         run.save_best(trainer.state())
     return metrics
 

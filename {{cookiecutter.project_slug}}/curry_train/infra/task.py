@@ -18,7 +18,18 @@ from .core.batches import device_of, fields, size
 from .core.datasets import Batched, split
 from .core.errors import UserError, unknown
 
-__all__ = ["Batched", "Callback", "Phase", "SpecialFacts", "Task", "UserError", "device_of", "split", "unknown"]
+__all__ = [
+    "IGNORED_LABEL",
+    "Batched",
+    "Callback",
+    "Phase",
+    "SpecialFacts",
+    "Task",
+    "UserError",
+    "device_of",
+    "split",
+    "unknown",
+]
 
 IGNORED_LABEL = -100  # torch's losses skip it
 BINARY_SUFFIXES = (".parquet", ".xlsx", ".xls", ".feather", ".npy", ".npz", ".pt", ".gz", ".zip")

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 
 from curry_train.infra.findings import Findings, check, error
 from curry_train.infra.preflight import Probe
-from curry_train.infra.task import Batched, Task, UserError, device_of
+from curry_train.infra.task import IGNORED_LABEL, Batched, Task, UserError, device_of
 from curry_train.tasks.holdout import require_test_share
 from curry_train.tasks.text_files import open_text
 
 CODE_POINTS = 0x110000  # in Unicode
 PIECE = 2**22  # characters handled at once, so that a large file is never in memory as text
 FEWEST_WINDOWS = 20  # which leaves two to validate on
-IGNORED = -100  # the label that cross-entropy skips
 LONGEST_WAVE = 1000  # the slowest rotation takes this many positions to turn one radian
 
 CONTINUATION = 500  # characters that predict adds
@@ -118,7 +117,7 @@ class Windows(Batched):
         places = starts[:, None] + np.arange(self.context + 1)  # one more, for the last label
         ids = torch.from_numpy(self.ids.take(places, mode="clip").astype(np.int64))
         past_the_end = torch.from_numpy(places >= len(self.ids))
-        labels = ids.masked_fill(past_the_end, IGNORED)
+        labels = ids.masked_fill(past_the_end, IGNORED_LABEL)
         return ids[:, :-1], labels[:, 1:].contiguous()
 
 

@@ -46,7 +46,7 @@ class Run:
         self.config = concealed(config)  # as it is stored
         self.real_config = config
         self.world = world
-        self.resumed: dict[str, Any] | None = None  # the checkpoint to continue from
+        self.checkpoint: dict[str, Any] | None = None  # to continue from; let go once training starts
         self.best: Best | None = None
         self.tracker = Tracker()
         self.lock = ExitStack()
@@ -98,10 +98,10 @@ class Run:
         folder = self.folder
         if not (folder / RUN_ID).exists():
             write_text(folder / RUN_ID, secrets.token_hex(4))
-        if not self.resumed:
+        if not self.checkpoint:
             self._write_config()
         first_report = self.location.home / "preflight.json"
-        if self.resumed and first_report.exists() and (report is None or report.passed):
+        if self.checkpoint and first_report.exists() and (report is None or report.passed):
             write_text(folder / "preflight.json", first_report.read_text("utf-8"))  # of the fresh model
         elif report:
             write_text(folder / "preflight.json", json.dumps(report.as_dict() | {"init": plan}, indent=1))
@@ -113,10 +113,10 @@ class Run:
         self._fixed_state = fixed_state | {"config": self.config}
         self._base_checksums = base_checksums
         self.best = self.world.from_main(self._start_on_main)
-        self.resumed = None  # the trainer has it all, and this copy would only take memory
+        self.checkpoint = None  # the trainer has it all, and this copy would only take memory
 
     def _start_on_main(self) -> Best | None:
-        step = self.resumed["step"] if self.resumed else 0
+        step = self.checkpoint["step"] if self.checkpoint else 0
         self._write_config()
         self._rewind(step)
         record_code(self.folder, step)
@@ -140,8 +140,8 @@ class Run:
         for path in checkpoints.numbered(folder):
             if path > checkpoints.step_path(folder, step):  # it did not load, and would outlive good ones in pruning
                 path.replace(path.with_suffix(".damaged"))
-        if self.resumed and not self.location.in_place:
-            checkpoints.save(checkpoints.step_path(folder, step), self.resumed)
+        if self.checkpoint and not self.location.in_place:
+            checkpoints.save(checkpoints.step_path(folder, step), self.checkpoint)
             earlier_best = _best_in(home)
             if earlier_best and earlier_best.step <= step:
                 checkpoints.save(checkpoints.best_path(folder), checkpoints.load(checkpoints.best_path(home)))
@@ -211,7 +211,9 @@ def open_run(config: dict[str, Any], world: World) -> Iterator[Run]:
     run = Run(config, world)
     restarted = world.any(was_restarted())
     with run.lock:
-        run.location, run.resumed = world.from_main(lambda: run.claim(restarted))
+        run.location, run.checkpoint = world.from_main(lambda: run.claim(restarted))
+        if run.checkpoint and config["trainer"]["clip"] == "auto":  # a run keeps the limit that it began with
+            run.config["trainer"]["clip"] = run.checkpoint["config"]["trainer"]["clip"]
         failed = True
         try:
             yield run

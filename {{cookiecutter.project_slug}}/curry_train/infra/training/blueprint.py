@@ -28,21 +28,18 @@ class Blueprint:
     phase_options: dict[str, dict[str, dict[str, Any]]]  # by phase, what differs in its `optimizer` and `scheduler`
     parallel: Parallel | None = None  # if the model is spread over the ranks already
 
-    def prepare(self) -> None:
-        """Make the layers in trainer.unfreeze trainable, so that they are checked and an optimizer holds them.
-
-        Every pattern is looked up and every epoch counted now, so that a mistake in one shows before training.
-        """
-        settings = self.timeline.settings
+    def thaw_later_layers(self) -> None:
+        """Make the layers in trainer.unfreeze trainable, so that they are checked and an optimizer holds them."""
         parameters = dict(self.model.named_parameters())
-        for rule in settings.unfreeze:
+        for rule in self.timeline.settings.unfreeze:
             for name in self.matching(rule.match):
                 parameters[name].requires_grad_()
+
+    def look_up_groups(self) -> None:
+        """Find the layers of each of optimizer.groups, while the model is still whole."""
         for phase in self.phases():
             for group in checked_rules(self._options(phase, "optimizer", self.optimizer_options)):
                 self.matching(str(group["match"]))
-        for interval in (settings.log_every, settings.validate_every, settings.checkpoint_every):
-            self.timeline.is_due(1, interval)
 
     def phases(self) -> list[Phase]:
         phases = self.task.phases(self.model)

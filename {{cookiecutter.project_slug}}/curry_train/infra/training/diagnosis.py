@@ -9,10 +9,10 @@ import torch
 from ..core.batches import fields
 from ..core.seeding import mix, seed_all
 from ..core.world import whole
-from .step import Step
+from .step import Stepper
 
 
-def first_bad_place(step: Step, number: int, batches: list[Any]) -> str:
+def first_bad_place(stepper: Stepper, number: int, batches: list[Any]) -> str:
     """Run a step's batches again, with no update, and see where a value first stops being finite."""
     places: list[str] = []
 
@@ -24,17 +24,17 @@ def first_bad_place(step: Step, number: int, batches: list[Any]) -> str:
         inspect(place, output)
 
     inspect("the batch itself", batches)
-    statistics = step.statistics.copy()
-    seed_all(mix(step.seed, number, step.world.rank))
-    shares = step.shares(batches)
+    statistics = stepper.statistics.copy()
+    seed_all(mix(stepper.seed, number, stepper.world.rank))
+    part_weights = stepper.part_weights(batches)
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
-        for name, module in step.model.named_modules():
+        for name, module in stepper.model.named_modules():
             place = f"{name or 'model'} ({type(module).__name__})"
             hooks.enter_context(module.register_forward_hook(partial(inspect_output, place)))
-        for phase in step.phases:
-            inspect("the loss function", step.backward(phase, batches, shares))
-    step.statistics.restore(statistics)
-    for name, parameter in reversed(list(step.model.named_parameters())):
+        for phase in stepper.phases:
+            inspect("the loss function", stepper.backward(phase, batches, part_weights))
+    stepper.statistics.restore(statistics)
+    for name, parameter in reversed(list(stepper.model.named_parameters())):
         if parameter.grad is not None:
             inspect(f"the gradient of {name}", whole(parameter.grad))
     return places[0] if places else "a place that a second run of the batch did not show"

@@ -38,10 +38,15 @@ class Outcome:
     phase: str
     losses: dict[str, Tensor]
     gradient_norm: Tensor
-    skipped: Tensor | bool
+    skipped: Tensor | bool  # a tensor where the device decided it
+
+    @property
+    def known_to_be_skipped(self) -> bool:
+        """Without waiting for the device."""
+        return isinstance(self.skipped, bool) and self.skipped
 
 
-class Step:
+class Stepper:
     def __init__(self, blueprint: Blueprint, world: World, seed: int) -> None:
         settings = blueprint.timeline.settings
         self.task = blueprint.task
@@ -71,41 +76,41 @@ class Step:
         if self.unfreeze_after:
             self._hold_back(step)
         seed_all(mix(self.seed, step, self.world.rank))  # so no random state has to be saved
-        shares = self.shares(batches)
-        outcomes = [self._update(phase, batches, shares) for phase in self.phases if step % phase.every == 0]
+        part_weights = self.part_weights(batches)
+        outcomes = [self._update(phase, batches, part_weights) for phase in self.phases if step % phase.every == 0]
         self.scaler.update()
         for phase in self.phases:
             phase.schedule.after_step(step)
         return outcomes
 
-    def _update(self, phase: ActivePhase, batches: list[Any], shares: list[float]) -> Outcome:
+    def _update(self, phase: ActivePhase, batches: list[Any], part_weights: list[float]) -> Outcome:
         statistics = self.statistics.copy()
-        losses = self.backward(phase, batches, shares)
+        losses = self.backward(phase, batches, part_weights)
         self.scaler.unscale_(phase.updater.optimizer)
         # Ranks have to agree on skipping, and all that they share is the gradient.
         norm, skipped = phase.updater.apply(losses["loss"] if self.world.size == 1 else None)
-        if skipped is not False:
+        if isinstance(skipped, Tensor) or skipped:  # a tensor is not read here, since that would wait for the device
             self.statistics.restore(statistics, skipped)
         return Outcome(phase.name, losses, norm, skipped)
 
-    def backward(self, phase: ActivePhase, batches: list[Any], shares: list[float]) -> dict[str, Tensor]:
+    def backward(self, phase: ActivePhase, batches: list[Any], part_weights: list[float]) -> dict[str, Tensor]:
         """Fill the phase's gradients, and return its losses."""
         if len(self.phases) > 1:
             self._train_only(phase)
         phase.updater.clear()
         totals: dict[str, Tensor] = {}
-        for number, (batch, share) in enumerate(zip(batches, shares), 1):
+        for number, (batch, weight) in enumerate(zip(batches, part_weights), 1):
             is_last = number == len(batches)
             syncing = nullcontext() if is_last else self.parallel.unsynced(phase.name)
-            with syncing, nullcontext() if share else self.parallel.gradients_dropped():
-                losses = _weighted(self.parallel.call(phase.losses, batch, phase.name), share)
+            with syncing, nullcontext() if weight else self.parallel.gradients_dropped():
+                losses = _weighted(self.parallel.call(phase.losses, batch, phase.name), weight)
                 self.scaler.scale(losses["loss"]).backward()
             for name, loss in losses.items():
                 totals[name] = totals[name] + loss.detach() if name in totals else loss.detach()
         self.parallel.finish_backward()
         return totals
 
-    def shares(self, batches: list[Any]) -> list[float]:
+    def part_weights(self, batches: list[Any]) -> list[float]:
         """Each part's weight, so that the parts of all ranks add up to the mean over the whole batch."""
         if len(batches) == 1 and self.world.size == 1:
             return [1.0]
@@ -195,13 +200,13 @@ def _phase_state(phase: ActivePhase) -> dict[str, Any]:
     }
 
 
-def _weighted(losses: dict[str, Tensor], share: float) -> dict[str, Tensor]:
+def _weighted(losses: dict[str, Tensor], weight: float) -> dict[str, Tensor]:
     losses = {name: loss if isinstance(loss, Tensor) else torch.tensor(loss) for name, loss in losses.items()}
-    if share == 1:
+    if weight == 1:
         return losses
-    if share == 0:  # the mean over no labels is NaN
+    if weight == 0:  # the mean over no labels is NaN
         return {name: loss.nan_to_num() * 0 for name, loss in losses.items()}
-    return {name: loss * share for name, loss in losses.items()}
+    return {name: loss * weight for name, loss in losses.items()}
 
 
 def _unfreezing_steps(blueprint: Blueprint, optimized: set[nn.Parameter]) -> dict[nn.Parameter, int]:

@@ -6,11 +6,18 @@ from dataclasses import dataclass
 from ..core.errors import UserError
 from .settings import Interval, TrainerSettings
 
+NO_EPOCHS = "the training stream has no length, so count in steps rather than epochs"
+
 
 @dataclass
 class Timeline:
     settings: TrainerSettings
     steps_per_epoch: float | None  # a stream may have no length
+
+    def __post_init__(self) -> None:
+        intervals = (self.settings.log_every, self.settings.validate_every, self.settings.checkpoint_every)
+        if "epoch" in intervals and self.steps_per_epoch is None:
+            raise UserError(NO_EPOCHS)
 
     @property
     def max_steps(self) -> int:
@@ -32,5 +39,5 @@ class Timeline:
 
     def _epoch_length(self) -> float:
         if self.steps_per_epoch is None:
-            raise UserError("the training stream has no length, so count in steps rather than epochs")
+            raise UserError(NO_EPOCHS)
         return self.steps_per_epoch

@@ -16,7 +16,7 @@ from .history import History
 from .journal import Journal
 from .settings import Interval
 from .source import Source
-from .step import Step, on_the_host
+from .step import Stepper, on_the_host
 from .validation import Validator, prefixed
 
 
@@ -41,10 +41,10 @@ class Trainer:
         self.validator = validator
         self.callbacks = callbacks
 
-        self.step = Step(blueprint, self.world, train_source.reading.seed)
-        self.average = Average(self.model, self.step.optimized, self.settings.ema) if self.settings.ema else None
+        self.stepper = Stepper(blueprint, self.world, train_source.reading.seed)
+        self.average = Average(self.model, self.stepper.optimized, self.settings.ema) if self.settings.ema else None
         self.history = History()
-        self.journal = Journal(self.world, len(self.step.phases) > 1, self.step.scaler.is_enabled())
+        self.journal = Journal(self.world, len(self.stepper.phases) > 1, self.stepper.scaler.is_enabled())
         self.listeners: list[Callback] = [self.task, *callbacks.values()]
         self.after_step = [listener.after_step for listener in self.listeners if overrides(listener, "after_step")]
         for listener in self.listeners:
@@ -59,13 +59,17 @@ class Trainer:
         out_of_patience = patience is not None and self.history.stale >= patience
         return self.history.step >= self.max_steps or out_of_patience
 
+    @property
+    def has_just_improved(self) -> bool:
+        return self.history.best_step == self.history.step
+
     def is_due(self, interval: Interval) -> bool:
         """Everything is due at the end."""
         return self.timeline.is_due(self.history.step, interval) or self.finished
 
     def train_step(self) -> None:
         number = self.history.step + 1
-        outcomes = self.step.take(number, next(self.batches))
+        outcomes = self.stepper.take(number, next(self.batches))
         self.history.step = number
         if self.after_step:
             with torch.no_grad():
@@ -74,12 +78,12 @@ class Trainer:
         if self.average:
             self.average.update(number)
         self.journal.record(number, outcomes)
-        if any(outcome.skipped is True for outcome in outcomes):  # known without waiting, so look while it is fresh
+        if any(outcome.known_to_be_skipped for outcome in outcomes):  # look for the cause while the batch is at hand
             self._catch_up()
 
     def validate(self) -> dict[str, float]:
         self._catch_up()
-        parallel = self.step.parallel
+        parallel = self.stepper.parallel
         parallel.settle()
         with self.average.applied() if self.average else nullcontext():
             filler = self.val_source.first_batch if parallel.sharded else None
@@ -89,7 +93,7 @@ class Trainer:
             parallel.settle()
         self.journal.record(self.history.step, [])
         self.history.note_validation(metrics, self.settings)
-        for phase in self.step.phases:
+        for phase in self.stepper.phases:
             phase.schedule.after_validation(metrics[self.settings.monitor])
         return metrics
 
@@ -98,17 +102,17 @@ class Trainer:
             for listener in self.listeners:
                 listener.after_validation(model, self.history.step, dict(metrics))
 
-        seed_all(mix(self.step.seed, self.world.rank))  # samples drawn at each validation can then be compared
+        seed_all(mix(self.stepper.seed, self.world.rank))  # samples drawn at each validation can then be compared
         with torch.no_grad(), modes_kept(self.model):
             self.model.eval()
-            self.step.parallel.call(notify, None)
+            self.stepper.parallel.call(notify, None)
 
     def take_row(self) -> dict[str, float]:
         """The means since the last row, and the learning rates."""
         self._catch_up()
         row = {"step": self.history.step, **self.history.take_means()}
-        for phase in self.step.phases:
-            name = f"lr/{phase.name}" if len(self.step.phases) > 1 else "lr"
+        for phase in self.stepper.phases:
+            name = f"lr/{phase.name}" if len(self.stepper.phases) > 1 else "lr"
             row[name] = float(phase.updater.optimizer.param_groups[0]["lr"])
         return row
 
@@ -122,11 +126,11 @@ class Trainer:
         return self.history.is_diverging
 
     def _catch_up(self) -> None:
-        self.step.require_frozen_to_stay_frozen()
+        self.stepper.require_frozen_to_stay_frozen()
         self.journal.read_into(self.history, self._locate_fault)
 
     def _locate_fault(self, number: int) -> str:
-        return first_bad_place(self.step, number, self.train_source.reread(number))
+        return first_bad_place(self.stepper, number, self.train_source.reread(number))
 
     def state(self) -> dict[str, Any]:
         """All that is needed to go on exactly. Every rank must call this."""
@@ -134,17 +138,17 @@ class Trainer:
         callback_states = {name: callback.state_dict() for name, callback in self.callbacks.items()}
         own = on_the_host({"task": self.task.state_dict(), "callbacks": callback_states})
         return {
-            **self.step.state(),
+            **self.stepper.state(),
             "step": self.history.step,
             "max_steps": self.max_steps,
             "progress": asdict(self.history),
-            "average": self.step.for_saving(self.average.state_dict()) if self.average else None,
+            "average": self.stepper.for_saving(self.average.state_dict()) if self.average else None,
             "hooks": self.world.gather(own),  # by rank, since each has seen other batches
             "stream": self.train_source.state(),
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self.step.restore(state)
+        self.stepper.restore(state)
         self.history = History(**state["progress"])
         if self.average:
             self.average.load_state_dict(state["average"])
