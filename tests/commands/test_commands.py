@@ -1,5 +1,6 @@
 """train, evaluate, predict and compare, as a user calls them."""
 
+import io
 import json
 from pathlib import Path
 
@@ -145,3 +146,9 @@ def test_compare_tells_zeros_from_kaiming(command):
 def test_steps_on_the_command_line_overrule_a_configs_epochs():
     assert to_overrides(["trainer.max_steps=20"])[-1] == "++trainer.max_epochs=null"
     assert compose("trainer.max_steps=20", "trainer.max_epochs=3")["trainer"]["max_epochs"] == 3
+
+
+def test_a_report_prints_to_a_stream_that_cannot_spell_it(monkeypatch):
+    monkeypatch.setattr("sys.stdout", stream := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    Report([error("płeć leaks")]).print()
+    assert rb"p\u0142e\u0107 leaks" in stream.buffer.getvalue() and stream.errors == "strict"

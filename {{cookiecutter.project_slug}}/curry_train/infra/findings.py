@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
+from .core.console import show
+
 Status = Literal["crashed", "failed", "explained", "passed", "skipped", "ignored"]
 
 WORST_FIRST = ("crashed", "failed", "explained", "passed", "skipped", "ignored")
@@ -178,7 +180,7 @@ class Report:
 
     def print(self) -> None:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        print(self.render(colour), flush=True)
+        show(self.render(colour))
 
     def __str__(self) -> str:
         return self.render()

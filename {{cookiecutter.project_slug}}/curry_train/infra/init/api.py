@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..core.console import show
 from ..core.errors import UserError, unknown
 from ..core.wrappers import unwrap
 from ..probe import Step, make_step
@@ -65,7 +66,7 @@ def initialize(
     runner = None if data is None else Runner(model, make_step(loss_fn, step), data)
     plan = carry_out(request, model, runner)
     if verbose and (strategy == "auto" or plan.keeps_some):
-        print(plan, flush=True)
+        show(plan)
     return plan
 
 
@@ -81,5 +82,5 @@ def grow(
     runner = Runner(model, make_step(loss_fn, step), data)
     load_shallower(model, shallower)
     plan = carry_out(Request("auto", restart=True, prior_bias=True), model, runner)
-    print(plan, flush=True)
+    show(plan)
     return plan
