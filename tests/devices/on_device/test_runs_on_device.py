@@ -63,6 +63,9 @@ def test_a_recipe_trains_with_no_finding(name, device, command, tmp_path, monkey
         if not os.environ.get("THOROUGH"):
             pytest.skip("its model takes long on the simulated device")
         import cpu_torchvision  # noqa: F401
+
+        if device.type == "sim":  # transformers picks kernels by the device's name, and does not know this one
+            monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *_, **__: None, raising=False)
     make_project(tmp_path)
     monkeypatch.setattr(curry_train.tasks, "__path__", [str(tmp_path / "curry_train/tasks")])
     options = [option for option in read_recipe(name).options if not option.startswith("trainer.max_steps")]
