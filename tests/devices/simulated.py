@@ -190,7 +190,7 @@ def _compute_as_cuda(name, op, args, kwargs):
             raise
         card.dead = True
         card.refuse(RuntimeError(f"CUDA error: device-side assert triggered in {name}: {failure}"))
-    if name in UNORDERED_SUMS:
+    if name in UNORDERED_SUMS and not torch.are_deterministic_algorithms_enabled():
         _each(_shake, result)
     return result
 

@@ -65,6 +65,12 @@ def test_the_newer_tf32_switches_are_put_back_too(card, device, request):
     assert [switch.fp32_precision for switch in switches] == chosen
 
 
+def test_unordered_sums_do_not_hide_twin_units(device):
+    make = case_named("all_latent_factors_filled_with_one_value").make
+    assert verdict_on(device, make) == [("symmetric_units", "error")]
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
 def graph_with_its_edges_in_a_buffer():
     """A cut batch of nodes does not fit the edges."""
     x, y, *_ = digits()

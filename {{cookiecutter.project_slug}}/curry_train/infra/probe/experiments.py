@@ -405,10 +405,15 @@ class Probe:
         losses = (partial(loss_on, batch) for batch in batches)
         # The sandbox saw these before they had values, so it cannot rewind them.
         materialized = {weight: weight.detach().clone() for weight in self._lazy if not is_lazy(weight)}
+        determinism = torch.get_deterministic_debug_mode()
         try:
+            if self.on_accelerator and not determinism:  # sums in no fixed order would drive twin units apart
+                torch.set_deterministic_debug_mode("warn")
             with gradients_kept({*self.parameters.values(), *self.leaves}):
                 return fit(self.parameters, optimizer, losses, done, self._loss_scale)
         finally:
+            if self.on_accelerator:
+                torch.set_deterministic_debug_mode(determinism)
             self._rewind()
             for weight, values in materialized.items():
                 weight.data.copy_(values)
