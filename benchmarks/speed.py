@@ -64,11 +64,18 @@ def our_checks(s):
     return timed(preflight, **vars(s), verbose=False, raise_on_error=False)
 
 
+def peer_can_take(s):
+    try:
+        return s.loss_fn is not None and peer_checks(s) > 0
+    except (TypeError, ValueError):  # lazy layers, for one
+        return False
+
+
 def casebook():
     from registry import load
 
     cases = [case for case in load() if case.healthy][::EVERY_NTH_CASE]
-    cases = [case for case in cases if case.build().loss_fn]
+    cases = [case for case in cases if peer_can_take(case.build())]
     pairs = [(our_checks(case.build(seed)), peer_checks(case.build(seed))) for seed in range(3) for case in cases]
     show(f"preflight on {len(cases)} healthy cases, against torchtest2", pairs, "s")
 

@@ -11,6 +11,8 @@ PACKAGE = Path("curry_train")
 README = Path("README.md")
 PYPROJECT = Path("pyproject.toml")
 TEXT_SUFFIXES = (".py", ".yaml", ".yml", ".toml", ".md", ".sh", ".jinja")
+LINE_LENGTH = 120  # as in pyproject.toml
+IMPORT = re.compile(r"^(from ([\w.]+) import ([\w, ]+))$", re.MULTILINE)
 
 STARTERS = ["digits", "table", "images", "text"]
 OWN_DEPENDENCIES = {"table": ["fastexcel", "polars", "xlsxwriter"]}
@@ -80,7 +82,17 @@ def rename_package(slug: str) -> None:
     for path in paths:
         if path.suffix in TEXT_SUFFIXES:
             edit(path, r"\bcurry_train\b", slug)
+        if path.suffix == ".py":
+            wrap_long_imports(path)
     PACKAGE.rename(slug)
+
+
+def wrap_long_imports(path: Path) -> None:
+    """As ruff would, since a longer slug can push an import past the line length."""
+    for line, module, names in IMPORT.findall(path.read_text("utf-8")):
+        if len(line) > LINE_LENGTH:
+            listed = "".join(f"    {name},\n" for name in names.split(", "))
+            edit(path, rf"^{re.escape(line)}$", f"from {module} import (\n{listed})")
 
 
 def describe_project() -> None:

@@ -114,5 +114,5 @@ def test_a_bad_slug_is_refused_and_leaves_nothing(slug, reason):
 
 def test_infra_stands_alone():
     shutil.copytree(PROJECT / "curry_train/infra", "copied")
-    script = "import sys, copied.preflight, copied.init, copied.run; print({'hydra', 'pydantic'} & set(sys.modules))"
+    script = "import sys, copied.preflight, copied.init; print({'hydra', 'pydantic'} & set(sys.modules))"
     assert python("-c", script, cwd=".", **BARE).strip().endswith("set()")

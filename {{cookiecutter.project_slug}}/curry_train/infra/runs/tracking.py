@@ -44,7 +44,7 @@ class Tracker:
                 name=folder.name,
                 id=run_id,
                 resume="allow" if online else None,
-                dir=folder,
+                dir=folder.absolute(),  # its service may have been started in another working folder
                 config=config,
                 settings=settings,
             )
@@ -102,6 +102,6 @@ def _media(folder: Path, entry: dict[str, Any]) -> Any:
     import wandb
 
     if "image" in entry:
-        return wandb.Image(str(folder / entry["image"]))
+        return wandb.Image(str(folder.absolute() / entry["image"]))
     columns, *rows = entry.get("table") or [["text"], [entry["text"]]]
     return wandb.Table(columns=columns, data=rows, allow_mixed_types=True)
