@@ -160,6 +160,16 @@ class OrdinaryBlobs(Blobs):
         return tuple(Rows(*part.tensors) for part in super().read())
 
 
+class ConvertedRows(Rows):
+    def __getitem__(self, index):
+        return torch.from_numpy(self.x[index]), int(self.y[index])
+
+
+class ConvertedBlobs(Blobs):
+    def read(self):
+        return tuple(ConvertedRows(*(tensor.numpy() for tensor in part.tensors)) for part in super().read())
+
+
 def network(width: int = 256, depth: int = 1):
     """68K parameters by default."""
     layers = [m for n in [256] + [width] * (depth - 1) for m in (nn.Linear(n, width), nn.ReLU())]
@@ -180,7 +190,12 @@ def our_loop(task, batch_size, steps, **model):
 def loops():
     import cpu_torchvision  # noqa: F401  (it makes torchvision, which Lightning imports, load beside a CPU torch)
 
-    for task, kind in ((OrdinaryBlobs, "an ordinary `Dataset`"), (Blobs, "a `TensorDataset`")):
+    kinds = {
+        ConvertedBlobs: "a `Dataset` that converts each example",
+        OrdinaryBlobs: "a `Dataset` that looks up rows",
+        Blobs: "a `TensorDataset`",
+    }
+    for task, kind in kinds.items():
         data = task().read()[0]
         with quiet():
             rounds = [

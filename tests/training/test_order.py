@@ -127,3 +127,55 @@ def test_a_subset_of_a_data_set_that_builds_whole_batches():
 
     nested = Subset(Subset(Doubles(), [9, 7, 5, -7]), [3, 0])
     assert source(nested, 2).first_batch()[0].tolist() == [6, 18]
+
+
+X = torch.arange(24.0).view(6, 4)
+Y = torch.arange(6)
+
+
+def skipping_bad_examples(index):
+    try:
+        return X[index] / X[index].max(), Y[index]
+    except Exception:
+        return X[0], Y[0]
+
+
+ONLY_LOOK_UP = [
+    lambda i: (X if isinstance(i, int) else -X)[i],
+    lambda i: (X[i], Y[i]),
+    lambda i: {"x": X[i], "y": Y[i]},
+    lambda i: X[i],
+]
+DO_MORE = [
+    lambda i: (X[i] / X[i].max(), Y[i]),
+    lambda i: (X[i], int(Y[i])),
+    lambda i: (X[i], i),
+    lambda i: (X[i], 0),
+    lambda i: (X[i, :2], Y[i]),
+    lambda i: (X[i][:2], Y[i]),
+    lambda i: (X[Y.flip(0)[i]], Y[i]),
+    lambda i: (X.numpy()[i], Y[i]),
+    lambda i: ((X if i == 3 else -X)[i], Y[i]),
+    lambda i: ((X if i in {3} else -X)[i], Y[i]),
+    lambda i: ((X if Y[i] else -X)[i], Y[i]),
+    lambda i: ((-X if torch.is_tensor(X[i]) else X)[i], Y[i]),
+    lambda i: ((X if f"{i}" == "3" else -X)[i], Y[i]),
+    lambda i: ((X if random.random() < 0.5 else -X)[i], Y[i]),
+    skipping_bad_examples,
+]
+
+
+@pytest.mark.parametrize("read", [*ONLY_LOOK_UP, *DO_MORE])
+def test_a_batch_is_taken_in_one_piece_only_where_that_gives_the_same(read):
+    class Rows:
+        def __getitem__(self, index):
+            return read(index)
+
+    indices = [3, 0, 5, 3, 1, 2]
+    examples = []
+    for place, index in enumerate(indices):
+        seed_all(mix(7, place))
+        examples.append(read(index))
+    fetcher = Fetcher(Rows(), default_collate, 7)
+    torch.testing.assert_close(fetcher.fetch(0, torch.tensor(indices)), default_collate(examples), rtol=0, atol=0)
+    assert fetcher.may_look_up == (read in ONLY_LOOK_UP)

@@ -12,6 +12,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ..core.datasets import Batched
 from ..core.seeding import NUMPY_SEED_LIMIT, mix, seed_all
+from .lookups import looked_up
 
 Collate = Callable[[list[Any]], Any]
 BAIT_SEED = 0
@@ -53,6 +54,7 @@ class Fetcher:
         self.collate = collate
         self.seed = seed
         self.in_use: list[str] = []
+        self.may_look_up = collate is default_collate
 
     def fetch(self, place: int, indices: Tensor) -> Any:
         """`place` is the number of examples that the run has read before these."""
@@ -62,11 +64,18 @@ class Fetcher:
         if isinstance(whole, Batched):
             seed_all(mix(self.seed, place))
             return whole.__getitems__(rows)
+        if hasattr(whole, "__getitems__"):  # it has its own way of reading a batch
+            self.may_look_up = False
         while True:
             baits = [name for name in GENERATORS if name not in self.in_use]
             for name in baits:
                 GENERATORS[name].seed(BAIT_SEED)
-            batch = self.collate(self._examples(place, indices.tolist()))
+            batch = looked_up(whole, rows) if self.may_look_up and not self.in_use else None
+            if batch is None and self.may_look_up:
+                self.may_look_up = False
+                continue  # with fresh bait, since the attempt may have drawn
+            if batch is None:
+                batch = self.collate(self._examples(place, indices.tolist()))
             taken = [name for name in baits if GENERATORS[name].has_moved()]
             if not taken:
                 return batch
