@@ -68,8 +68,13 @@ def transformer(depth):
 
 
 def initializing(depth):
-    model, data = transformer(depth)
-    return lambda: initialize(model, "auto", data, F.cross_entropy)
+    fresh = [transformer(depth) for _ in range(3)]  # a model that has been started once is kept as it is
+
+    def start_one():
+        model, data = fresh.pop()
+        initialize(model, "auto", data, F.cross_entropy)
+
+    return start_one
 
 
 def checking(model, data):
