@@ -179,3 +179,9 @@ def test_a_batch_is_taken_in_one_piece_only_where_that_gives_the_same(read):
     fetcher = Fetcher(Rows(), default_collate, 7)
     torch.testing.assert_close(fetcher.fetch(0, torch.tensor(indices)), default_collate(examples), rtol=0, atol=0)
     assert fetcher.may_look_up == (read in ONLY_LOOK_UP)
+
+
+@pytest.mark.parametrize("index", [6, -7])
+def test_a_subsets_index_past_the_end_is_not_wrapped_round(index):
+    with pytest.raises(IndexError):
+        source(Subset(TensorDataset(X, Y), [0, index]), 2).first_batch()

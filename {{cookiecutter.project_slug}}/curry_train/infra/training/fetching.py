@@ -102,5 +102,5 @@ def _through_subsets(dataset: Any, indices: Tensor) -> tuple[Any, Tensor]:
     while type(dataset) is Subset:
         chosen = [int(dataset.indices[index]) for index in indices.tolist()]
         dataset = dataset.dataset
-        indices = torch.tensor(chosen) % len(dataset)  # an index may count from the end
+        indices = torch.tensor([index + len(dataset) if index < 0 else index for index in chosen])
     return dataset, indices
