@@ -19,8 +19,6 @@ from .kernel_guard import KernelGuard
 from .reach import attributes, is_a, is_empty, reachable, registered
 from .snapshots import Restore, Snapshots, can_be_written, empty_again, remember_array, remember_tensor
 
-__all__ = ["gradients_kept", "reachable", "sandbox", "state_kept"]
-
 # For the tensors and arrays that no layer holds directly. Queues and running means fit; a large data set does not.
 MOST_BYTES = 2**26
 

@@ -20,37 +20,16 @@ from torch.overrides import TorchFunctionMode
 from ..core.batches import device_of, fields
 from .memory import is_out_of_memory
 from .ops import (
-    CONVOLUTIONS,
     LAYERS,
     LOOKUPS,
-    NORMS,
     PRODUCTS,
-    RECURRENT,
     Op,
-    OutOfRange,
     autocast_dtype,
-    index_limit,
     refuse_bad_indices,
     tensors_in,
 )
 from .recompute import Replay
 from .samples import SAMPLED, sample_input, sample_output
-
-__all__ = [
-    "CONVOLUTIONS",
-    "LAYERS",
-    "LOOKUPS",
-    "NORMS",
-    "OURS",
-    "PRODUCTS",
-    "RECURRENT",
-    "TORCH",
-    "Op",
-    "OutOfRange",
-    "Trace",
-    "index_limit",
-    "tensors_in",
-]
 
 # Frames in these folders are not the user's.
 TORCH = f"{Path(torch.__file__).parent}{os.sep}"

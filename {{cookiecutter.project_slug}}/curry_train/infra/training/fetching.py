@@ -70,16 +70,16 @@ class Fetcher:
             baits = [name for name in GENERATORS if name not in self.in_use]
             for name in baits:
                 GENERATORS[name].seed(BAIT_SEED)
-            batch = looked_up(whole, rows) if self.may_look_up and not self.in_use else None
-            if batch is None and self.may_look_up:
-                self.may_look_up = False
-                continue  # with fresh bait, since the attempt may have drawn
-            if batch is None:
+            if self.may_look_up:
+                batch = looked_up(whole, rows)
+            else:
                 batch = self.collate(self._examples(place, indices.tolist()))
             taken = [name for name in baits if GENERATORS[name].has_moved()]
-            if not taken:
+            lookup_failed = self.may_look_up and batch is None
+            if not taken and not lookup_failed:
                 return batch
             self.in_use += taken
+            self.may_look_up = False  # it does more than look up, so it is read by example from here on
 
     def _examples(self, first_place: int, indices: list[int]) -> list[Any]:
         dataset = self.dataset
